@@ -1,0 +1,3 @@
+from rankdoctor.cli import main
+
+main()

@@ -1,0 +1,153 @@
+"""Works out from the source where ranks that disagree took different paths, and which cause that makes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rankdoctor.causes._calls import culprits_first, first_call
+from rankdoctor.model.calls import Divergence
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.report import Location
+from rankdoctor.model.source import Block, Stack
+
+Kind = Literal["exception", "unused", "exited", "model", "shape", "uneven", "order"]
+
+_JUMPS = ("continue", "break", "return")
+
+
+@dataclass(frozen=True)
+class Fork:
+    """A statement on the way to one side's call that is not on the way to the other's."""
+
+    file: str
+    block: Block
+    reached_by: tuple[int, ...]
+    """The ranks that went on to the call beneath it."""
+    missed_by: tuple[int, ...]
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.block.line}"
+
+    @property
+    def is_jump(self) -> bool:
+        return self.block.kind in _JUMPS
+
+    def location(self, culprits: Sequence[int]) -> Location:
+        kind = self.block.kind
+        if kind in ("if", "else"):
+            who = tuple(culprits) or tuple(sorted(self.reached_by + self.missed_by))
+            note = "the ranks part here" if self.block.by_rank else "the ranks may part here"
+            return Location(self.file, self.block.line, who, self.block.code, note)
+        if kind == "loop":
+            return Location(self.file, self.block.line, self.reached_by, self.block.code, "still in this loop")
+        note = "can swallow an error and skip the call" if kind == "try" else "can jump over the call"
+        return Location(self.file, self.block.line, self.missed_by, self.block.code, note)
+
+
+@dataclass(frozen=True)
+class Path:
+    """Some ranks and the user's frames that took them to where they are."""
+
+    ranks: tuple[int, ...]
+    stack: Stack
+
+
+def paths(evidence: Evidence, divergence: Divergence) -> tuple[Path, Path]:
+    """The smallest side and the largest, counting the ranks that left as a side."""
+    found = [Path(tuple(sorted(side)), first_call(side).stack) for side in culprits_first(divergence)]
+    if divergence.left:
+        ending = evidence.rank(divergence.left[0]).ending
+        found.append(Path(divergence.left, ending.stack if ending and ending.exact else ()))
+    found.sort(key=lambda path: len(path.ranks))
+    return found[0], found[-1]
+
+
+def forks(one: Path, other: Path) -> list[Fork]:
+    """The statements that can explain why two paths differ, the likeliest first."""
+    found = [*_only_on(one, other), *_only_on(other, one)]
+    order = ("if", "else", "continue", "break", "return", "try", "loop")
+    return sorted(found, key=lambda fork: (not fork.block.by_rank, order.index(fork.block.kind) // 2))
+
+
+def _only_on(path: Path, other: Path) -> list[Fork]:
+    theirs = {(frame.file, block) for frame in other.stack for block in frame.blocks}
+    return [
+        Fork(frame.file, block, path.ranks, other.ranks)
+        for frame in reversed(path.stack)
+        for block in frame.blocks
+        if (frame.file, block) not in theirs
+    ]
+
+
+def unfinished_loop(evidence: Evidence, divergence: Divergence) -> Fork | None:
+    """The loop that one side is still in, if the other side has simply gone past its end."""
+    one, other = paths(evidence, divergence)
+    found = forks(one, other)
+    if any(fork.block.by_rank and fork.block.kind != "loop" for fork in found):
+        return None
+    for inside, past in ((one, other), (other, one)):
+        if not _repeats(divergence, inside.ranks[0]):
+            continue
+        if any(fork.block.kind in ("if", "else") and fork.reached_by == past.ranks for fork in found):
+            continue
+        loops = [fork for fork in found if fork.block.kind == "loop" and fork.reached_by == inside.ranks]
+        if loops and (past.ranks == divergence.left or not _is_before(past.stack, inside.stack)):
+            return loops[-1] if past.ranks == divergence.left else loops[0]
+    return None
+
+
+def _repeats(divergence: Divergence, rank: int) -> bool:
+    """The rank's call is one that it has been making step after step."""
+    call = divergence.calls.get(rank)
+    if call is None or not call.stack:
+        return False
+    earlier = divergence.before.get(rank, ())
+    return any(before.stack == call.stack for before in earlier) or (call.via == "ddp-buckets" and bool(earlier))
+
+
+def _is_before(stack: Stack, other: Stack) -> bool:
+    """In the innermost function that both pass through, `stack` is on an earlier line."""
+    for mine, theirs in zip(reversed(stack), reversed(other), strict=False):
+        if (mine.file, mine.line) != (theirs.file, theirs.line):
+            return mine.file == theirs.file and mine.line < theirs.line
+    return False
+
+
+def kind_of(evidence: Evidence) -> Kind | None:
+    """Which cause owns the divergence. Exactly one does, so that one fault gives one message."""
+    divergence = evidence.divergence
+    if divergence is None:
+        return None
+    states = [evidence.rank(rank) for rank in (*divergence.calls, *divergence.left)]
+    calls = [first_call(side) for side in divergence.sides]
+    if any(state.caught for state in states):
+        return "exception"
+    if any(state.short_backward for state in states):
+        return "unused"
+    if divergence.aspect == "missing":
+        return _kind_of_missing(evidence, divergence)
+    if divergence.aspect in ("size", "dtype") and all(call.via == "ddp-init" for call in calls):
+        return "model"
+    if divergence.aspect in ("size", "dtype") and _same_intent(evidence, divergence):
+        return "shape"
+    return "uneven" if unfinished_loop(evidence, divergence) else "order"
+
+
+def _kind_of_missing(evidence: Evidence, divergence: Divergence) -> Kind:
+    endings = [evidence.rank(rank).ending for rank in divergence.left]
+    if any(ending and ending.kind == "exit" for ending in endings):
+        return "exited"
+    if unfinished_loop(evidence, divergence):
+        return "uneven"
+    return "exited" if divergence.culprits == divergence.left else "order"
+
+
+def _same_intent(evidence: Evidence, divergence: Divergence) -> bool:
+    """The sides mean the same call and differ in the tensor, as against two unrelated calls that met."""
+    one, other = paths(evidence, divergence)
+    if not one.stack or not other.stack or one.stack == other.stack:
+        return True
+    tests = [fork.place for fork in forks(one, other) if fork.block.kind in ("if", "else")]
+    in_arms_of_one_test = len(tests) > len(set(tests))
+    return in_arms_of_one_test and one.stack[0].function == other.stack[0].function

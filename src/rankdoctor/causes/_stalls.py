@@ -1,0 +1,53 @@
+"""The notice about a late rank, shared by `rank-stuck` and `slow-rank`."""
+
+from collections.abc import Sequence
+
+from rankdoctor.causes._calls import call_name, group_name, locate, merged
+from rankdoctor.model.report import Confidence, Finding, Location, Quote
+from rankdoctor.model.text import name_ranks, ranks_with
+from rankdoctor.model.waits import LateRank, Stall
+
+_STATES = {
+    "computing": "computing",
+    "sleeping": "sleeping",
+    "blocked": "blocked",
+    "stopped": "stopped by a signal or a debugger",
+}
+
+
+def waiting_locations(stall: Stall) -> tuple[Location, ...]:
+    return merged(
+        place for wait in stall.waits for place in locate([wait.rank], wait.call.stack, f"in {call_name(wait.call)}")
+    )
+
+
+def stall_finding(cause: str, stall: Stall, late: Sequence[LateRank], fix: str) -> Finding:
+    first, wait = late[0], stall.waits[0]
+    ranks = tuple(sorted(rank.rank for rank in late))
+    state = "waiting for a DataLoader worker" if first.workers else _STATES[first.activity]
+    state += " in native code that holds the GIL" if first.holds_gil else ""
+    state += "" if first.joined else " and has not called init_process_group"
+    places: list[Location] = []
+    for rank in late:
+        for pid, stack in list(rank.workers.items())[:1]:
+            places += locate([rank.rank], stack, f"its DataLoader worker (pid {pid}) is here", 2)
+        places += locate([rank.rank], rank.stack, "is here" if rank.current else "last seen here", 3)
+    waiters = [wait.rank for wait in stall.waits]
+    confidence: Confidence = "certain" if first.activity == "stopped" else "likely"
+    return Finding(
+        cause=cause,
+        severity="error" if stall.fatal else "warning",
+        confidence=confidence,
+        summary=f"{ranks_with(ranks, 'is', 'are')} {state}; {ranks_with(waiters, 'has', 'have')} waited "
+        f"{stall.seconds:.0f} s in {call_name(wait.call)}",
+        fix=fix,
+        ranks=ranks,
+        locations=(*merged(places)[:6], *waiting_locations(stall)[:2]),
+        evidence=(
+            Quote(
+                f"rank {wait.rank}",
+                None,
+                f"{call_name(wait.call)} on {group_name(wait.group)} needs {name_ranks(wait.needs)}",
+            ),
+        ),
+    )

@@ -1,0 +1,87 @@
+"""A rank is killed or crashes in native code."""
+
+import signal
+from collections.abc import Iterator
+
+from rankdoctor.causes._calls import call_name, locate, place_of
+from rankdoctor.model.cause import Cause
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.ranks import Ending
+from rankdoctor.model.report import Finding, Quote
+from rankdoctor.model.text import name_ranks, ranks_with
+
+ID = "rank-signal"
+
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL")
+
+
+def signal_name(number: int | None) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
+def detect(evidence: Evidence) -> Iterator[Finding]:
+    alike: dict[int | None, dict[int, Ending]] = {}
+    for rank, ending in evidence.failures():
+        if ending.kind in ("signal", "vanished"):
+            alike.setdefault(ending.code, {})[rank] = ending
+    for number, endings in alike.items():
+        rank, ending = next(iter(endings.items()))
+        name = signal_name(number)
+        if number is None:
+            summary = f"{name_ranks(endings)} ended without running Python's exit handlers"
+        else:
+            summary = f"{ranks_with(endings, 'was', 'were')} killed by {name}"
+        if ending.inside:
+            summary += f" inside {call_name(ending.inside)}"
+        text = "no exit status was seen" if number is None else f"ended by {name}"
+        text += f", sent by {ending.sender}" if ending.sender else ""
+        yield Finding(
+            cause=ID,
+            severity="error",
+            confidence="likely" if number is None else "certain",
+            summary=summary,
+            fix=_fix(name, ending),
+            ranks=tuple(sorted(endings)),
+            locations=tuple(locate([rank], ending.stack, "died here" if ending.exact else "last seen here", 4)),
+            evidence=(ending.quote or Quote(f"rank {rank}", None, text),),
+        )
+
+
+def _fix(name: str, ending: Ending) -> str:
+    where = place_of(ending.stack) if ending.exact else ""
+    if ending.sender == "itself":
+        return f"The rank sent {name} to itself{where}: remove that call or what triggers it."
+    if name == "SIGBUS":
+        return "A mapped file could not grow: check `df -h /dev/shm`, and in Docker pass --shm-size or --ipc=host."
+    if name in _CRASHES:
+        return (
+            f"Native code crashed{where}. Read the last lines that this rank printed, check the inputs of that call, "
+            "and check that compiled extensions were built for this torch."
+        )
+    if name == "SIGKILL" or ending.code is None:
+        return (
+            "Check whether the kernel killed it for lack of memory: `dmesg -T | grep -i 'killed process'`. "
+            "If so, use less host memory per rank or ask for more."
+        )
+    return f"Find what sent {name} to this rank alone: a scheduler, a supervisor or a person."
+
+
+CAUSE = Cause(
+    id=ID,
+    title="a rank is killed or crashes in native code",
+    detect=detect,
+    what="""
+        A signal ends a rank without a Python traceback. SIGKILL usually comes from the kernel when memory runs out,
+        or from a scheduler. SIGSEGV, SIGABRT and SIGILL come from native code, and SIGBUS from a full /dev/shm.
+        The other ranks then report closed connections.""",
+    confirm="""
+        A negative exit code from torchrun is the signal's number. For SIGKILL, run `dmesg -T | grep -i 'killed process'`.
+        For a crash, `rankdoctor run` shows the Python line that was running.""",
+    workaround="""
+        Resume from a checkpoint with `--max-restarts`. A fault that depends on the data will strike again.""",
+    cure="""
+        For SIGKILL, lower the memory used per rank or raise the limit. For a crash, rebuild extensions against the
+        installed torch and reduce the failing call to a single-process example.""",
+    next_steps=("dmesg -T | grep -i -E 'killed process|segfault'",),
+    precedence=45,
+)

@@ -1,0 +1,80 @@
+"""A rank shows no sign of progress while the others wait for it."""
+
+from collections.abc import Iterator
+
+from rankdoctor.causes._calls import call_name, group_name, place_of
+from rankdoctor.causes._stalls import stall_finding, waiting_locations
+from rankdoctor.model.cause import Cause
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.report import Finding, Quote
+from rankdoctor.model.text import name_ranks
+from rankdoctor.model.waits import LateRank, Stall
+
+ID = "rank-stuck"
+
+
+def detect(evidence: Evidence) -> Iterator[Finding]:
+    stall = evidence.stall
+    if stall is None:
+        return
+    if stuck := [rank for rank in stall.late if not rank.progressing]:
+        yield stall_finding(ID, stall, stuck, _fix(stuck[0]))
+    elif not stall.late:
+        yield _nobody_is_late(stall)
+
+
+def _fix(rank: LateRank) -> str:
+    where = place_of(rank.stack) if rank.current else ""
+    if rank.activity == "stopped":
+        return f"Resume it with `kill -CONT {rank.pid}`, or leave the debugger, and find what stopped it."
+    if rank.workers:
+        worker = next(iter(rank.workers.values()))
+        return (
+            f"Find what the worker waits for{place_of(worker)}. "
+            "DataLoader(timeout=...) turns such a hang into an error."
+        )
+    if not rank.joined:
+        return (
+            "init_process_group waits for every rank: call it on this one before the work"
+            f"{where}, or start the job with only the ranks that take part."
+        )
+    return (
+        f"Find what rank {rank.rank} waits for{where} and give that call a timeout. "
+        "If the wait is expected, raise --stall-notice."
+    )
+
+
+def _nobody_is_late(stall: Stall) -> Finding:
+    wait, ranks = stall.waits[0], name_ranks(wait.rank for wait in stall.waits)
+    return Finding(
+        cause=ID,
+        severity="error" if stall.fatal else "warning",
+        confidence="possible",
+        summary=f"{ranks} have been in {call_name(wait.call)} for {stall.seconds:.0f} s, and no rank is seen to be late",
+        fix="Unless this call moves a great deal of data, suspect the transport rather than the script: "
+        "run again with NCCL_DEBUG=INFO and check the interface and addresses that it chose.",
+        locations=waiting_locations(stall),
+        evidence=(Quote(ranks, None, f"entered {call_name(wait.call)} on {group_name(wait.group)}"),),
+    )
+
+
+CAUSE = Cause(
+    id=ID,
+    title="a rank shows no sign of progress while the others wait for it",
+    detect=detect,
+    what="""
+        One rank is asleep, blocked or stopped outside any collective: on a lock, a queue, a hung file system, a
+        DataLoader worker or a debugger's prompt. It prints nothing. The ranks that wait for it are the ones that
+        time out, so the log blames them.""",
+    confirm="""
+        Under `rankdoctor run` the notice shows the late rank's line. For a job started without it, run
+        `py-spy dump --pid PID` twice on each rank and look for the one that is elsewhere and does not move.""",
+    workaround="""
+        Pass `--stall-timeout SECONDS` with `--max-restarts`, so that the job restarts instead of waiting. Choose more
+        than your longest checkpoint or evaluation, or healthy attempts will be stopped.""",
+    cure="""
+        Give the blocking call a timeout, or remove what it waits for. For DataLoader workers, try num_workers=0 to see
+        the error in the rank itself.""",
+    next_steps=("py-spy dump --native --pid <the late rank's pid>",),
+    precedence=60,
+)

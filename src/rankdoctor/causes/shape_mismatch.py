@@ -1,0 +1,73 @@
+"""Ranks pass tensors of different sizes or dtypes to one collective."""
+
+from collections.abc import Iterator
+
+from rankdoctor.causes._calls import RERUN_GUARDED, call_name, culprits_first, first_call, place_of
+from rankdoctor.causes._divergence import both_sides, divergence_finding
+from rankdoctor.causes._parting import kind_of
+from rankdoctor.model.calls import Call
+from rankdoctor.model.cause import Cause
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.report import Finding
+from rankdoctor.model.text import count_of
+
+ID = "shape-mismatch"
+
+_SIZE_ADVICE = {
+    "ddp-buffers": "DDP's forward broadcasts buffers: keep each buffer the same size on every rank, "
+    "or pass broadcast_buffers=False.",
+    "fsdp": "FSDP gathers one module's parameters here: build the same model and run the same modules on every rank.",
+    "dtensor": "DTensor.from_local assumes equal shards: pad them, or pass `shape` and `stride`.",
+}
+
+
+def detect(evidence: Evidence) -> Iterator[Finding]:
+    divergence = evidence.divergence
+    if divergence is None or kind_of(evidence) != "shape":
+        return
+    call = first_call(culprits_first(divergence)[0])
+    where = f"{call_name(call)}{place_of(call.stack)}"
+    own_inputs_differ = len({first_call(side).elements for side in divergence.sides}) > 1
+
+    def label(side: Call) -> str:
+        if divergence.aspect == "dtype":
+            return side.dtype or ""
+        if own_inputs_differ and side.elements is not None:
+            return count_of(side.elements, "element")
+        return f"{count_of(side.size or 0, 'element')} in all"
+
+    if divergence.aspect == "dtype":
+        usual = first_call(divergence.sides[0]).dtype
+        fix = f"Give {where} one dtype on every rank, for example with `.to(torch.{usual})`."
+    elif call.via in _SIZE_ADVICE:
+        fix = _SIZE_ADVICE[call.via]
+    elif call.op in ("all_gather", "gather"):
+        fix = (
+            f"Give {where} the same number of elements on every rank: pad to a common size, use all_gather_object, "
+            "or set drop_last=True if this is a short last batch."
+        )
+    else:
+        fix = f"Give {where} the same number of elements on every rank: pad to a common size, or exchange sizes first."
+    summary = f"in {call_name(call)}, {both_sides(divergence, lambda side: f'passed {label(side)}')}"
+    yield divergence_finding(evidence, ID, summary, fix, label=label)
+
+
+CAUSE = Cause(
+    id=ID,
+    title="ranks pass tensors of different sizes or dtypes to one collective",
+    detect=detect,
+    what="""
+        A collective moves bytes and trusts every rank to bring the same number and type of elements. A short last
+        batch, a filtered list or a tensor made from a Python int on one rank and a float on another breaks that.
+        Gloo aborts. NCCL hangs or returns garbage.""",
+    confirm="""
+        Run the job under `rankdoctor run`, which shows each side's element count and dtype at the first call that
+        differs.""",
+    workaround="""
+        Set drop_last=True on the DataLoader if the last batch is short. Up to one batch per rank goes unused in each
+        epoch. all_gather_object takes any size, at the price of pickling.""",
+    cure="""
+        Exchange the sizes first, pad to the largest and trim afterwards. State the dtype where the tensor is made.""",
+    next_steps=(RERUN_GUARDED,),
+    precedence=30,
+)

@@ -1,0 +1,41 @@
+"""A rank is working, but keeps the others waiting."""
+
+from collections.abc import Iterator
+
+from rankdoctor.causes._calls import place_of
+from rankdoctor.causes._stalls import stall_finding
+from rankdoctor.model.cause import Cause
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.report import Finding
+
+ID = "slow-rank"
+
+
+def detect(evidence: Evidence) -> Iterator[Finding]:
+    stall = evidence.stall
+    if stall and (slow := [rank for rank in stall.late if rank.progressing]):
+        fix = (
+            f"If the work{place_of(slow[0].stack)} is expected, let it finish, and keep the process group's timeout "
+            "above its length. Otherwise look there for a loop that does not end."
+        )
+        yield stall_finding(ID, stall, slow, fix)
+
+
+CAUSE = Cause(
+    id=ID,
+    title="a rank is working, but keeps the others waiting",
+    detect=detect,
+    what="""
+        One rank does something long on its own, such as saving a checkpoint, evaluating or preparing data, while the
+        others wait in their next collective. It is harmless until it outlasts the process group's timeout, which is
+        10 minutes by default on NCCL.""",
+    confirm="""
+        The late rank keeps using the processor or moving between lines, and its progress bar is still advancing when
+        the others time out.""",
+    workaround="""
+        Pass a longer `timeout` to init_process_group. Real hangs then take that much longer to end by themselves.""",
+    cure="""
+        Prepare data before the job, share evaluation among the ranks, and save checkpoints in the background.""",
+    next_steps=("py-spy top --pid <the late rank's pid>",),
+    precedence=60,
+)

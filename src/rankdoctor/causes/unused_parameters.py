@@ -1,0 +1,72 @@
+"""A backward pass under DDP leaves some parameters without a gradient."""
+
+from collections.abc import Iterator
+
+from rankdoctor.causes._calls import divergence_quotes, first_call, locate, merged, side_locations
+from rankdoctor.causes._parting import kind_of
+from rankdoctor.model.cause import Cause
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.ranks import Raised
+from rankdoctor.model.report import Finding, Location, Quote
+from rankdoctor.model.text import name_ranks
+
+ID = "unused-parameters"
+
+_MOST_NAMES = 4
+
+
+def is_unfinished_reduction(error: Raised | None) -> bool:
+    return error is not None and "Expected to have finished reduction in the prior iteration" in error.message
+
+
+def detect(evidence: Evidence) -> Iterator[Finding]:
+    raised = {rank: end.error for rank, end in evidence.failures() if end.error and is_unfinished_reduction(end.error)}
+    if not raised and kind_of(evidence) != "unused":
+        return
+    short = {rank: state.short_backward for rank, state in evidence.ranks.items() if state.short_backward}
+    ranks = tuple(sorted({*raised, *short}))
+    names = list(dict.fromkeys(name for backward in short.values() for name in backward.parameters))
+    listed = ", ".join(names[:_MOST_NAMES]) + (f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES))
+    places: list[Location] = []
+    for rank, backward in short.items():
+        places += locate([rank], backward.stack, "gave no gradient to some parameters", 2)
+    for rank, error in raised.items():
+        places += locate([rank], error.stack, "DDP noticed it in this forward", 2)
+    quotes = [error.quote or Quote(f"rank {rank}", None, error.headline) for rank, error in raised.items()][:1]
+    if evidence.divergence:
+        quotes += divergence_quotes(evidence.divergence)
+        for side in evidence.divergence.sides:
+            waiting = first_call(side).via == "ddp-gradients"
+            places += side_locations(side, "waits for those gradients" if waiting else "went on to here", 1)
+    yield Finding(
+        cause=ID,
+        severity="error",
+        confidence="certain" if raised else "likely",
+        summary=f"on {name_ranks(ranks)}, backward gave no gradient to {listed or 'some parameters'}, "
+        "so DDP could not finish reducing",
+        fix=f"Pass find_unused_parameters=True to DDP, or make the loss depend on {listed or 'every parameter'} "
+        "in every step. Freeze parameters that are never used with requires_grad_(False).",
+        ranks=ranks,
+        locations=merged(places),
+        evidence=tuple(quotes),
+    )
+
+
+CAUSE = Cause(
+    id=ID,
+    title="a backward pass under DDP leaves some parameters without a gradient",
+    detect=detect,
+    what="""
+        DDP reduces a bucket of gradients once all of them are ready. If a head or a layer takes no part in the loss
+        on some step, its bucket is never sent. That rank raises "Expected to have finished reduction" in its next
+        forward, and the other ranks wait for the bucket.""",
+    confirm="""
+        After backward, print `[n for n, p in model.named_parameters() if p.requires_grad and p.grad is None]`.""",
+    workaround="""
+        Pass find_unused_parameters=True to DDP. It walks the autograd graph and adds one all_reduce in every step.""",
+    cure="""
+        Freeze or remove parameters that are never used. For a head that is used only on some steps, run it anyway and
+        add `0 * output.sum()` to the loss.""",
+    next_steps=("TORCH_DISTRIBUTED_DEBUG=INFO rankdoctor run <your torchrun flags> <your script>",),
+    precedence=25,
+)

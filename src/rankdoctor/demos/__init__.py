@@ -1,0 +1,1 @@
+"""Small faulty jobs for `rankdoctor demo`. Each docstring is the demo's description."""

@@ -1,0 +1,1 @@
+"""Runs the causes on evidence and orders what they find."""

@@ -1,0 +1,1 @@
+"""The only code that runs inside a training process. Standard library only."""

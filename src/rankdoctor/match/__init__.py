@@ -1,0 +1,1 @@
+"""Lines up the ranks' calls, wherever they were recorded."""

@@ -1,0 +1,94 @@
+"""Collective calls and the ways in which ranks can disagree about them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rankdoctor.model.report import Quote
+from rankdoctor.model.source import Stack
+
+UNKNOWN_OP = "unknown"
+"""A collective that is known to have run, and no more than that. It matches anything."""
+
+Via = Literal["", "ddp-init", "ddp-buffers", "ddp-buckets", "ddp-gradients", "ddp-join", "fsdp", "dtensor", "object"]
+Aspect = Literal["operation", "root", "reduction", "dtype", "size", "missing"]
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    members: tuple[int, ...]
+    """Global ranks, in the order of their ranks within the group."""
+    is_default: bool = False
+    backend: str = ""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One rank's part in a collective or a send/recv. A field that is None is unknown or free to differ."""
+
+    op: str
+    """As torch.distributed names it (`all_reduce`, `all_gather`, `barrier`, `recv`), or `verify_model` for DDP's check."""
+    size: int | None = None
+    """The number that all ranks must agree on, usually of elements."""
+    dtype: str | None = None
+    reduction: str | None = None
+    root: int | None = None
+    """Global rank: the source or destination of a collective, or the peer of a send/recv."""
+    elements: int | None = None
+    """Elements in this rank's own input."""
+    via: Via = ""
+    api: str = ""
+    """The library function that the user's line called, when it says more than `op`."""
+    stack: Stack = ()
+    step: int | None = None
+    """How many DDP training forwards this rank had begun."""
+    at_ns: int = 0
+    parameters: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """Names and shapes, for `verify_model`."""
+    quote: Quote | None = None
+    """Where a file shows this call."""
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The first collective of a group on which its members disagree."""
+
+    group: Group
+    position: int
+    """Counted from 1."""
+    aspect: Aspect
+    sides: tuple[Mapping[int, Call], ...]
+    """Ranks that agree with each other, largest side first."""
+    left: tuple[int, ...] = ()
+    """Members that ended or destroyed the group without making this call."""
+    unseen: tuple[int, ...] = ()
+    """Members that have not got this far, or of which nothing is known."""
+    culprits: tuple[int, ...] = ()
+    """The ranks outside a strictly largest side; empty on a tie."""
+    proven: bool = True
+    before: Mapping[int, tuple[Call, ...]] = field(default_factory=dict)
+    """Each rank's last few calls before this one, oldest first."""
+
+    @property
+    def calls(self) -> dict[int, Call]:
+        return {rank: call for side in self.sides for rank, call in side.items()}
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """A collective on which the ranks agree, but which they called from different lines."""
+
+    group: Group
+    position: int
+    calls: Mapping[int, Call]
+
+
+@dataclass(frozen=True)
+class GroupConflict:
+    """One `new_group` call to which ranks gave different members."""
+
+    name: str
+    members: Mapping[int, tuple[int, ...]]
+    stacks: Mapping[int, Stack]
+    culprits: tuple[int, ...]

@@ -1,0 +1,34 @@
+"""Everything that is known about one attempt of a job, from whatever source."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from rankdoctor.model.calls import Crossing, Divergence, GroupConflict
+from rankdoctor.model.ranks import Ending, RankState
+from rankdoctor.model.waits import Cycle, Stall, Wait
+
+
+@dataclass(frozen=True)
+class Evidence:
+    ranks: Mapping[int, RankState] = field(default_factory=dict)
+    divergence: Divergence | None = None
+    """The earliest one: whatever follows it proves nothing."""
+    crossings: tuple[Crossing, ...] = ()
+    conflict: GroupConflict | None = None
+    cycle: Cycle | None = None
+    abandoned: tuple[Wait, ...] = ()
+    """Waits, in send/recv or in set-up, for ranks that have ended."""
+    stall: Stall | None = None
+    terminated_by: int | None = None
+    """The signal with which the job was ended from outside."""
+    gaps: tuple[str, ...] = ()
+
+    def rank(self, rank: int) -> RankState:
+        return self.ranks.get(rank) or RankState(rank)
+
+    def failures(self) -> Iterator[tuple[int, Ending]]:
+        """The ranks that failed on their own account, earliest first."""
+        endings = [(state.rank, state.ending) for state in self.ranks.values() if state.ending]
+        for rank, ending in sorted(endings, key=lambda pair: (pair[1].at_ns, pair[0])):
+            if ending.failed and not ending.knock_on:
+                yield rank, ending

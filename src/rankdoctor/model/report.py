@@ -1,0 +1,56 @@
+"""The verdict. Terminal and JSON output are two views of these classes; docs/report.md describes the fields."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["ok", "running", "stalled", "failed", "undecided"]
+Severity = Literal["error", "warning", "note"]
+Confidence = Literal["certain", "likely", "possible"]
+
+MOST_LOCATIONS = 8
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of the user's code. `note` says what the ranks did there."""
+
+    file: str
+    line: int
+    ranks: tuple[int, ...]
+    code: str = ""
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Quote:
+    """One fact behind a finding. `source` is a file, with its `line`, or a rank."""
+
+    source: str
+    line: int | None
+    text: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    severity: Severity
+    confidence: Confidence
+    summary: str
+    fix: str
+    ranks: tuple[int, ...] = ()
+    hosts: tuple[str, ...] = ()
+    locations: tuple[Location, ...] = ()
+    evidence: tuple[Quote, ...] = ()
+    settings: Mapping[str, str] = field(default_factory=dict)
+    knock_on_errors: int = 0
+
+
+@dataclass(frozen=True)
+class Report:
+    status: Status
+    findings: tuple[Finding, ...] = ()
+    next_steps: tuple[str, ...] = ()
+    gaps: tuple[str, ...] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Variables that rankdoctor set for the job, other than those that load the guard."""

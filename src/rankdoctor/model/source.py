@@ -1,0 +1,39 @@
+"""Places in the user's code, with the control flow around them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Block:
+    """A statement that decides whether a line runs.
+
+    `if` and `else` are the arms of the test at `line`, and `try` is a body whose handler at `line` can swallow an
+    exception. `continue`, `break` and `return` come before the line and can jump over it.
+    """
+
+    kind: Literal["if", "else", "loop", "try", "continue", "break", "return"]
+    line: int
+    code: str
+    by_rank: bool = False
+    """The test that leads here reads the rank."""
+    last_line: int = 0
+    """Where a loop ends."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str = ""
+    code: str = ""
+    blocks: tuple[Block, ...] = ()
+    """Outermost first; empty when the source could not be read."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+Stack = tuple[Frame, ...]
+"""The user's own frames, innermost first."""

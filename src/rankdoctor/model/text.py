@@ -1,0 +1,40 @@
+"""Small pieces of wording that every layer needs."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+_MOST_RANGES = 8
+
+
+def rank_ranges(ranks: Iterable[int]) -> str:
+    """Fold ranks into ranges, as in `0-1,3-7`; a very scattered set ends in a count."""
+    ordered = sorted(set(ranks))
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
+    shown = ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:_MOST_RANGES])
+    hidden = sum(map(len, runs[_MOST_RANGES:]))
+    return f"{shown} and {hidden} more" if hidden else shown
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 2` or `ranks 0-1,3`."""
+    distinct = set(ranks)
+    return f"{'rank' if len(distinct) == 1 else 'ranks'} {rank_ranges(distinct)}"
+
+
+def ranks_with(ranks: Iterable[int], singular: str, plural: str) -> str:
+    """The ranks and a verb that agrees with them: `rank 2 waits`, `ranks 0-1 wait`."""
+    distinct = set(ranks)
+    return f"{name_ranks(distinct)} {singular if len(distinct) == 1 else plural}"
+
+
+def count_of(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """One line with no control characters, so that users' text cannot drive a terminal."""
+    return "".join(char if char.isprintable() else " " if char.isspace() else "?" for char in text)
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."

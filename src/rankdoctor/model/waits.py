@@ -1,0 +1,54 @@
+"""Ranks that wait, and what they wait for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rankdoctor.model.calls import Call, Group
+from rankdoctor.model.source import Stack
+
+Activity = Literal["computing", "sleeping", "blocked", "stopped"]
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A rank's earliest call that cannot finish, because `needs` have not made theirs."""
+
+    rank: int
+    call: Call
+    group: Group
+    needs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Cycle:
+    waits: tuple[Wait, ...]
+    doubt: str = ""
+    """What could still break the cycle; empty for a proof."""
+
+
+@dataclass(frozen=True)
+class LateRank:
+    rank: int
+    activity: Activity
+    progressing: bool
+    stack: Stack = ()
+    current: bool = False
+    """`stack` is where it is now, not where it was last seen."""
+    holds_gil: bool = False
+    joined: bool = True
+    """It has called `init_process_group`."""
+    workers: Mapping[int, Stack] = field(default_factory=dict)
+    """The busy DataLoader workers that it waits for, by process id."""
+    pid: int | None = None
+
+
+@dataclass(frozen=True)
+class Stall:
+    """Ranks have waited for a while. With no `late` rank, all are in the same call and none finishes."""
+
+    late: tuple[LateRank, ...]
+    waits: tuple[Wait, ...]
+    seconds: float
+    fatal: bool = False
+    """The job ended, or is being stopped, during the stall."""

@@ -1,0 +1,1 @@
+"""Shows a report: terminal, JSON and manual pages."""

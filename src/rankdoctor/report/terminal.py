@@ -1,0 +1,104 @@
+"""The report as one screen of text."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+from rich.console import Console
+from rich.text import Text
+
+from rankdoctor.model.report import Finding, Location, Quote, Report
+from rankdoctor.model.text import count_of, name_ranks, printable, shorten
+
+_COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_MOST_QUOTES = 4
+_MOST_FURTHER_FINDINGS = 3
+_MOST_STEPS = 2
+_MOST_GAPS = 2
+_CODE_WIDTH = 72
+_QUOTE_WIDTH = 220
+
+
+def console_for(stream: IO[str]) -> Console:
+    """Colour on a terminal; plain text when piped or under NO_COLOR."""
+    plain = bool(os.environ.get("NO_COLOR")) or not stream.isatty()
+    return Console(file=stream, color_system=None if plain else "auto", highlight=False, soft_wrap=True)
+
+
+def show_report(report: Report, stream: IO[str]) -> None:
+    """Print the first finding in full and the others as headlines."""
+    _show(list(_report_lines(report)), stream)
+
+
+def show_finding(finding: Finding, stream: IO[str]) -> None:
+    _show(list(_finding_lines(finding)), stream)
+
+
+def show_headline(finding: Finding, stream: IO[str]) -> None:
+    _show([_headline(finding)], stream)
+
+
+def _show(lines: Sequence[Text], stream: IO[str]) -> None:
+    # One write, starting on a fresh line: the job's ranks and progress bars share this stream.
+    console_for(stream).print(Text("\n").join([Text(), *lines]))
+
+
+def _report_lines(report: Report) -> Iterator[Text]:
+    if report.findings:
+        yield from _finding_lines(report.findings[0])
+    else:
+        verdict = "nothing wrong was found" if report.status == "ok" else "not enough evidence to name a cause"
+        yield Text(f"rankdoctor: {verdict}", "bold")
+    for finding in report.findings[1 : 1 + _MOST_FURTHER_FINDINGS]:
+        yield _labelled("also", f"{finding.severity}[{finding.cause}]{_hedge(finding)}: {finding.summary}")
+    for gap in report.gaps[:_MOST_GAPS]:
+        yield _labelled("gap", gap)
+    for step in report.next_steps[:_MOST_STEPS]:
+        yield _labelled("next", step)
+
+
+def _hedge(finding: Finding) -> str:
+    return "" if finding.confidence == "certain" else f" ({finding.confidence})"
+
+
+def _headline(finding: Finding) -> Text:
+    label = f"{finding.severity}[{finding.cause}]{_hedge(finding)}"
+    return Text.assemble(
+        "rankdoctor: ", (label, _COLOURS[finding.severity]), (f": {printable(finding.summary)}", "bold")
+    )
+
+
+def _finding_lines(finding: Finding) -> Iterator[Text]:
+    yield _headline(finding)
+    yield from _location_lines(finding.locations)
+    for quote in finding.evidence[:_MOST_QUOTES]:
+        yield _labelled("note", _quoted(quote))
+    if finding.knock_on_errors:
+        yield _labelled("note", f"{count_of(finding.knock_on_errors, 'error')} on other ranks followed from this")
+    yield _labelled("help", finding.fix, "bold green")
+    if finding.settings:
+        yield _labelled("set", " ".join(f"{name}={value}" for name, value in finding.settings.items()), "bold green")
+    yield _labelled("more", f"rankdoctor causes {finding.cause}")
+
+
+def _location_lines(locations: Sequence[Location]) -> Iterator[Text]:
+    who = [name_ranks(location.ranks) if location.ranks else "" for location in locations]
+    where = [printable(f"{location.file}:{location.line}") for location in locations]
+    for ranks, place, location in zip(who, where, locations, strict=True):
+        line = Text.assemble(
+            f"  {ranks:<{max(map(len, who))}}  ",
+            (f"{place:<{max(map(len, where))}}", "cyan"),
+            f"  {printable(shorten(location.code, _CODE_WIDTH))}",
+            (f"  <- {printable(location.note)}" if location.note else "", "dim"),
+        )
+        line.rstrip()
+        yield line
+
+
+def _quoted(quote: Quote) -> str:
+    source = quote.source if quote.line is None else f"{quote.source}:{quote.line}"
+    return f"{source}: {shorten(quote.text, _QUOTE_WIDTH)}"
+
+
+def _labelled(label: str, text: str, style: str = "bold") -> Text:
+    return Text.assemble("  ", (f"{label}:", style), f" {printable(text)}")

@@ -1,0 +1,1 @@
+"""Follows a running job's records and turns them into evidence."""

@@ -1,0 +1,1 @@
+"""What the guard writes and the watcher reads. Standard library only."""
