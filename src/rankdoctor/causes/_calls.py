@@ -87,7 +87,8 @@ def side_locations(side: Mapping[int, Call], note: str, depth: int) -> tuple[Loc
 
 
 def divergence_quotes(divergence: Divergence) -> tuple[Quote, ...]:
-    where = f"collective {divergence.position} on {group_name(divergence.group)}"
+    noun = "message" if first_call(divergence.sides[0]).op in ("send", "recv") else "collective"
+    where = f"{noun} {divergence.position} on {group_name(divergence.group)}"
     quotes = []
     for side in culprits_first(divergence):
         call = first_call(side)

@@ -92,7 +92,8 @@ def unfinished_loop(evidence: Evidence, divergence: Divergence) -> Fork | None:
         if any(fork.block.kind in ("if", "else") and fork.reached_by == past.ranks for fork in found):
             continue
         loops = [fork for fork in found if fork.block.kind == "loop" and fork.reached_by == inside.ranks]
-        if loops and (past.ranks == divergence.left or not _is_before(past.stack, inside.stack)):
+        in_another = any(fork.block.kind == "loop" and fork.reached_by == past.ranks for fork in found)
+        if loops and not (in_another and _is_before(past.stack, inside.stack)):
             return loops[-1] if past.ranks == divergence.left else loops[0]
     return None
 
@@ -135,8 +136,8 @@ def kind_of(evidence: Evidence) -> Kind | None:
 
 
 def _kind_of_missing(evidence: Evidence, divergence: Divergence) -> Kind:
-    endings = [evidence.rank(rank).ending for rank in divergence.left]
-    if any(ending and ending.kind == "exit" for ending in endings):
+    found = forks(*paths(evidence, divergence))
+    if any(fork.reached_by == divergence.left and fork.block.kind in ("if", "else", "loop") for fork in found):
         return "exited"
     if unfinished_loop(evidence, divergence):
         return "uneven"

@@ -37,7 +37,8 @@ def _difference(odd: Call, few: str, usual: Call, many: str) -> str:
     if len(odd.parameters) != len(usual.parameters):
         only = sorted({name for name, _ in odd.parameters} ^ {name for name, _ in usual.parameters})
         example = f" (only one side trains {only[0]})" if only else ""
-        return f"{count_of(len(odd.parameters), 'trainable tensor')} on {few} but {len(usual.parameters)} on {many}{example}"
+        counted = count_of(len(odd.parameters), "trainable tensor")
+        return f"{counted} on {few} but {len(usual.parameters)} on {many}{example}"
     for mine, theirs in zip_longest(odd.parameters, usual.parameters):
         if mine[1] != theirs[1]:
             return f"{mine[0]} has shape {list(mine[1])} on {few} but {list(theirs[1])} on {many}"

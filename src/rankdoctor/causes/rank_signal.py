@@ -53,6 +53,8 @@ def _fix(name: str, ending: Ending) -> str:
         return f"The rank sent {name} to itself{where}: remove that call or what triggers it."
     if name == "SIGBUS":
         return "A mapped file could not grow: check `df -h /dev/shm`, and in Docker pass --shm-size or --ipc=host."
+    if name == "SIGABRT" and ending.inside:
+        return "Gloo aborts a rank that is sent more bytes than it expects: compare this call's sizes on every rank."
     if name in _CRASHES:
         return (
             f"Native code crashed{where}. Read the last lines that this rank printed, check the inputs of that call, "
@@ -75,7 +77,7 @@ CAUSE = Cause(
         or from a scheduler. SIGSEGV, SIGABRT and SIGILL come from native code, and SIGBUS from a full /dev/shm.
         The other ranks then report closed connections.""",
     confirm="""
-        A negative exit code from torchrun is the signal's number. For SIGKILL, run `dmesg -T | grep -i 'killed process'`.
+        A negative exit code from torchrun is the signal's number. For SIGKILL, look for "Killed process" in `dmesg`.
         For a crash, `rankdoctor run` shows the Python line that was running.""",
     workaround="""
         Resume from a checkpoint with `--max-restarts`. A fault that depends on the data will strike again.""",

@@ -50,7 +50,7 @@ def _nobody_is_late(stall: Stall) -> Finding:
         cause=ID,
         severity="error" if stall.fatal else "warning",
         confidence="possible",
-        summary=f"{ranks} have been in {call_name(wait.call)} for {stall.seconds:.0f} s, and no rank is seen to be late",
+        summary=f"{ranks} have been in {call_name(wait.call)} for {stall.seconds:.0f} s, and none is seen to be late",
         fix="Unless this call moves a great deal of data, suspect the transport rather than the script: "
         "run again with NCCL_DEBUG=INFO and check the interface and addresses that it chose.",
         locations=waiting_locations(stall),

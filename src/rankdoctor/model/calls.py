@@ -28,7 +28,7 @@ class Call:
     """One rank's part in a collective or a send/recv. A field that is None is unknown or free to differ."""
 
     op: str
-    """As torch.distributed names it (`all_reduce`, `all_gather`, `barrier`, `recv`), or `verify_model` for DDP's check."""
+    """As torch.distributed names it (`all_reduce`, `barrier`, `recv`), or `verify_model` for DDP's check."""
     size: int | None = None
     """The number that all ranks must agree on, usually of elements."""
     dtype: str | None = None

@@ -53,6 +53,7 @@ class ShortBackward:
 
     stack: Stack
     parameters: tuple[str, ...]
+    step: int = 0
 
 
 @dataclass(frozen=True)

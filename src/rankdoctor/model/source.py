@@ -18,7 +18,7 @@ class Block:
     by_rank: bool = False
     """The test that leads here reads the rank."""
     last_line: int = 0
-    """Where a loop ends."""
+    """Where a loop, or the handlers of a `try`, end."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,135 @@
+"""Runs a command under the guard: the loop that `run`, `watch` and `demo` share."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rankdoctor.launch import environment
+from rankdoctor.launch.child import ENDING_SIGNALS, Child, exit_like
+from rankdoctor.launch.options import Options
+from rankdoctor.model.errors import BadInput
+from rankdoctor.report.notices import say
+from rankdoctor.watcher import linux
+from rankdoctor.wire import names
+
+if TYPE_CHECKING:
+    from rankdoctor.watcher.watch import Watch
+
+_TICK_S = 0.1
+
+
+def run_job(command: Sequence[str], options: Options) -> int:
+    if sys.platform != "linux":
+        raise BadInput("jobs can be guarded on Linux only")
+    _check_report_dir(options.report_dir)
+    try:
+        folder = tempfile.mkdtemp(prefix="rankdoctor-")
+        Path(names.journal_path(folder)).touch(0o600)
+    except OSError as error:
+        say(f"cannot make a scratch folder ({error}); the job runs unguarded")
+        return exit_like(_supervise(Child(command, os.environ), None, options))
+    try:
+        if options.share_gpu:
+            say("--share-gpu: every rank has LOCAL_RANK=0, so each one acts as a local main process")
+        linux.adopt_orphans()
+        child = Child(command, environment.guarded(os.environ, folder, options.share_gpu))
+        code = _supervise(child, folder, options)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    return exit_like(code)
+
+
+def _check_report_dir(folder: Path | None) -> None:
+    if folder is None:
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise BadInput(f"cannot write the report in {folder}: {reason}") from error
+
+
+class _Net:
+    """Calls the watcher until it fails, and never again: our failure must not take the job down."""
+
+    def __init__(self, folder: str | None, options: Options) -> None:
+        self.failure = ""
+        self._watch: Watch | None = None
+        try:
+            self._watch = _start_watch(folder, options) if folder else None
+        except Exception as error:
+            self._give_up(error)
+
+    def __call__(self, action: "Callable[[Watch], Any]") -> Any:
+        try:
+            return action(self._watch) if self._watch else None
+        except Exception as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        import traceback
+
+        self._watch = None
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        self.failure = f"the watcher failed ({error!r} at {os.path.basename(where.filename)}:{where.lineno})"
+        say(f"{self.failure}; the job carries on unwatched")
+
+
+def _start_watch(folder: str, options: Options) -> "Watch":
+    # Imported once the job has started, so that it costs the job no time.
+    from rankdoctor.watcher.judge import Limits
+    from rankdoctor.watcher.stopping import Stopper
+    from rankdoctor.watcher.watch import Watch
+
+    return Watch(
+        folder,
+        Limits(options.stall_notice_s, options.stall_timeout_s),
+        Stopper(options.stop_grace_s),
+        options.on_fault == "stop",
+        options.report_dir,
+        environment.added_settings(os.environ, options.share_gpu),
+    )
+
+
+def _supervise(child: Child, folder: str | None, options: Options) -> int:
+    safely = _Net(folder, options)
+    while True:
+        for pid, code in child.reap():
+            safely(lambda watch, pid=pid, code=code: watch.records.note_exit(pid, code))  # type: ignore[misc]
+        if child.exit_code is not None:
+            break
+        safely(lambda watch: watch.tick())
+        if received := child.next_signal(_TICK_S):
+            number, pass_on = received
+            if number in ENDING_SIGNALS:
+                safely(lambda watch, number=number: watch.interrupted(number))  # type: ignore[misc]
+            if pass_on:
+                child.send(number)
+    code = child.exit_code
+    if folder and os.path.exists(names.refusal_path(folder)):
+        return code
+    report = safely(lambda watch: watch.finish(code))
+    if report is None:
+        _write_unwatched_report(options.report_dir, code, safely.failure or "the job ran unguarded")
+    return 1 if not code and report and report.status == "failed" and options.on_fault == "stop" else code
+
+
+def _write_unwatched_report(folder: Path | None, code: int, gap: str) -> None:
+    from rankdoctor.model.report import Report
+    from rankdoctor.report.json_format import write_report
+
+    if folder is not None:
+        try:
+            write_report(
+                Report("failed", (), ("rankdoctor explain <the job's log>",), (gap,))
+                if code
+                else Report("ok", gaps=(gap,)),
+                folder,
+            )
+        except OSError as error:
+            say(f"cannot write the report in {folder}: {error.strerror}")

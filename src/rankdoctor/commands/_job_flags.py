@@ -1,0 +1,55 @@
+"""The flags that `run` and `watch` share."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class _Seconds(click.FloatRange):
+    name = "seconds"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        seconds = super().convert(value, param, ctx)
+        return self.fail("nan is not a number of seconds.", param, ctx) if math.isnan(seconds) else seconds
+
+
+def job_options(function: _F) -> _F:
+    positive = _Seconds(min=0, min_open=True)
+    options = [
+        click.option(
+            "--report-dir", type=click.Path(path_type=Path), help="Keep DIR/report.json current.", metavar="DIR"
+        ),
+        click.option(
+            "--on-fault",
+            type=click.Choice(["stop", "report"]),
+            default="stop",
+            show_default=True,
+            help="What to do once a fault is proven.",
+        ),
+        click.option(
+            "--stall-notice",
+            "stall_notice_s",
+            type=positive,
+            default=10.0,
+            show_default=True,
+            help="Name a rank that keeps the others waiting this long.",
+        ),
+        click.option("--stall-timeout", "stall_timeout_s", type=positive, help="Stop the job after a wait this long."),
+        click.option(
+            "--stop-grace",
+            "stop_grace_s",
+            type=_Seconds(min=0),
+            default=30.0,
+            show_default=True,
+            help="Time between SIGTERM and SIGKILL.",
+        ),
+        click.option("--share-gpu", is_flag=True, help="Put every rank on one GPU, with real NCCL."),
+    ]
+    for option in reversed(options):
+        function = option(function)
+    return function

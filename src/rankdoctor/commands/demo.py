@@ -1,0 +1,45 @@
+"""`rankdoctor demo`."""
+
+import ast
+import os
+from pathlib import Path
+
+import click
+
+from rankdoctor import demos
+from rankdoctor.commands._job import run_job
+from rankdoctor.launch.options import Options
+from rankdoctor.launch.torchrun import torchrun_command
+from rankdoctor.model.errors import BadInput
+from rankdoctor.report.notices import say
+
+_FOLDER = Path(demos.__path__[0])
+_DEFAULT = "hang"
+_RANKS = "3"
+
+
+def _descriptions() -> dict[str, str]:
+    scripts = sorted(path for path in _FOLDER.glob("*.py") if not path.name.startswith("_"))
+    return {path.stem.replace("_", "-"): ast.get_docstring(ast.parse(path.read_bytes())) or "" for path in scripts}
+
+
+@click.command("demo")
+@click.argument("name", default=_DEFAULT)
+@click.option("--list", "show_list", is_flag=True, help="List the demos.")
+@click.option("--report-dir", type=click.Path(path_type=Path), metavar="DIR", help="Keep DIR/report.json current.")
+def command(name: str, show_list: bool, report_dir: Path | None) -> int:
+    """Run a small faulty job on the CPU and show its verdict. Exits 1, like any job with a fault."""
+    known = _descriptions()
+    if show_list:
+        click.echo("\n".join(f"{demo:<14}{description}" for demo, description in known.items()))
+        return 0
+    if name not in known:
+        raise BadInput(f"there is no demo called {name!r}; choose from {', '.join(known)}")
+    script = f"{name.replace('-', '_')}.py"
+    launch = torchrun_command(["--nproc-per-node", _RANKS, "--standalone", "--local-addr", "127.0.0.1", script])
+    options = Options(report_dir and report_dir.absolute(), stall_notice_s=3, stall_timeout_s=6)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.chdir(_FOLDER)
+    say(f"running {_FOLDER / script} on {_RANKS} ranks. {known[name]}")
+    return run_job(launch, options)

@@ -1,0 +1,22 @@
+"""`rankdoctor watch`."""
+
+from typing import Any
+
+import click
+
+from rankdoctor.commands._job import run_job
+from rankdoctor.commands._job_flags import job_options
+from rankdoctor.launch.options import Options
+
+
+@click.command(
+    "watch",
+    context_settings={"allow_interspersed_args": False, "token_normalize_func": lambda name: name.replace("_", "-")},
+)
+@job_options
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
+def command(arguments: tuple[str, ...], **options: Any) -> int:
+    """Put the guard on any launch: accelerate, deepspeed, python with mp.spawn."""
+    if not arguments:
+        raise click.UsageError("name the command to watch, as in `rankdoctor watch -- accelerate launch train.py`")
+    return run_job(arguments, Options(**options))

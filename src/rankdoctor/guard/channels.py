@@ -1,0 +1,173 @@
+"""Records the calls on one group and backend.
+
+torch counts the collectives of each backend. Whatever raises that count between our records was issued from C++,
+as DDP's gradient reductions are, and gets a record of its own, so that positions stay aligned across ranks.
+"""
+
+import itertools
+import sys
+from _thread import get_ident
+from collections.abc import Callable
+from time import monotonic_ns
+from typing import Any
+
+from ..wire import mapped, names, ring
+from ..wire.ring import (
+    COUNT,
+    HEADER_WORDS,
+    LAUNCHING,
+    LOW_HALF,
+    SLOT_WORDS,
+    SLOTS,
+    STATE,
+)
+from . import errors
+from .recorder import recorder
+from .sites import site_of
+
+_MOST_OPEN_RINGS = 128
+"""Each holds a file descriptor and 1 MiB."""
+_MOST_PEER_TAGS = 4096
+
+_pack, _pack_span = ring.SLOT.pack_into, ring.SPAN.pack_into
+_numbers = itertools.count()
+
+
+class Ring:
+    open_count = 0
+
+    def __init__(self, identity: dict[str, Any], peers: bool) -> None:
+        if Ring.open_count >= _MOST_OPEN_RINGS:
+            raise RuntimeError(f"more than {_MOST_OPEN_RINGS} groups are in use at once")
+        number = next(_numbers)
+        self.memory = mapped.create(names.ring_path(recorder.folder, recorder.process, number), ring.BYTES)
+        self.words = memoryview(self.memory).cast("Q")
+        self.count = 0
+        Ring.open_count += 1
+        recorder.emit("ring", number=number, peers=peers, **identity)
+
+    def append(self, signature: int, size: int, site: int, at: int, waited: int, lane: int, elements: int) -> int:
+        position = self.count = self.count + 1
+        offset = (HEADER_WORDS + position % SLOTS * SLOT_WORDS) * 8
+        stamp = (recorder.steps & LOW_HALF) << 32 | position & LOW_HALF
+        _pack(self.memory, offset, signature, size, site, at, waited, lane, elements, stamp)
+        self.words[COUNT] = position
+        return position
+
+    def retract(self, position: int) -> None:
+        """Take back the latest record, for a call that torch turned down."""
+        if position == self.count:
+            self.count = self.words[COUNT] = position - 1
+            self.words[ring.ISSUED] = min(self.words[ring.ISSUED], self.count)
+
+
+class Channel:
+    def __init__(
+        self,
+        identity: dict[str, Any],
+        sequence: Callable[[], int],
+        lane: Callable[[], int] | None,
+        in_autograd: Callable[[], bool],
+    ) -> None:
+        self.sequence = sequence
+        self.lane = lane
+        """Gives the current CUDA stream; None where calls block the CPU instead."""
+        self.calls: Ring | None = None
+        self.transfers: Ring | None = None
+        self.accounted = 0
+        """torch's count when our records were last complete."""
+        self.busy = False
+        self.gradient_elements = 0
+        self._identity = identity
+        self._in_autograd = in_autograd
+        self._span = (0, 0)
+        self._transfer_counts: dict[tuple[int, int], int] = {}
+
+    def open_calls(self) -> Ring:
+        if self.calls is None:
+            self.calls = Ring(self._identity, peers=False)
+        return self.calls
+
+    def begin(self, signature: int, size: int, elements: int, transfer: bool) -> tuple[Ring, int]:
+        """Record a call that is about to be made. This runs for every collective, so it avoids further calls."""
+        calls = self.calls or self.open_calls()
+        at_home = get_ident() == recorder.home_thread
+        outer = 0 if at_home else self._from_other_thread(calls)
+        if self.sequence() != self.accounted:
+            self.catch_up()
+        if sys.exc_info()[1] is not None:
+            errors.note_caught(sys.exc_info()[1] or Exception(), handling=True)
+        self.busy = True
+        if transfer:
+            calls, size = self._transfer(signature, size)
+        lane = self.lane() if self.lane else 0
+        position = calls.append(signature, size, site_of(sys._getframe(2), outer), monotonic_ns(), 0, lane, elements)
+        if at_home or outer:
+            calls.words[STATE] = position * 4 + LAUNCHING
+        return calls, position
+
+    def resume(self) -> bool:
+        """Account for a call that has returned or raised. False if torch did not count it."""
+        before, self.accounted = self.accounted, self.sequence()
+        self.busy = False
+        return self.accounted != before
+
+    def _from_other_thread(self, calls: Ring) -> int:
+        if self._in_autograd():
+            return recorder.backward_site
+        calls.words[ring.SHARED] = 1
+        return 0
+
+    def _transfer(self, signature: int, tag: int) -> tuple[Ring, int]:
+        if self.transfers is None:
+            self.transfers = Ring(self._identity, peers=True)
+        tag = 0 if self.lane else tag & LOW_HALF  # NCCL ignores tags
+        key = (signature & 0xFF | signature >> ring.ROOT_SHIFT << 8, tag)
+        if key not in self._transfer_counts and len(self._transfer_counts) >= _MOST_PEER_TAGS:
+            return self.transfers, ring.ANY_SIZE
+        ordinal = self._transfer_counts[key] = self._transfer_counts.get(key, 0) + 1
+        return self.transfers, tag << 32 | ordinal if ordinal < LOW_HALF else ring.ANY_SIZE
+
+    def open_span(self, signature: int, site: int, at_ns: int) -> None:
+        """Until `close_span`, hidden calls are known to be of this kind and to come from this site."""
+        calls = self.calls or self.open_calls()
+        if self.sequence() != self.accounted:
+            self.catch_up()
+        self._span = (signature, site)
+        _pack_span(
+            calls.memory, ring.SPAN_SIGNATURE * 8, signature, site, self.gradient_elements, recorder.steps, at_ns
+        )
+
+    def close_span(self) -> None:
+        self.catch_up(waited=True)
+        self._span = (0, 0)
+        if self.calls:
+            self.calls.words[ring.SPAN_AT] = 0
+
+    def catch_up(self, waited: bool = False) -> None:
+        """Write a record for each hidden call since the last record."""
+        sequence = self.sequence()
+        hidden = sequence - self.accounted
+        if hidden > 0 and not self.busy:
+            self.busy = True
+            calls, (signature, site), now = self.calls or self.open_calls(), self._span, monotonic_ns()
+            lane = self.lane() if self.lane and waited else ring.MIXED_LANE if self.lane else 0
+            # They were issued some time after the span began; the earliest such time claims no order that is false.
+            issued = calls.words[ring.SPAN_AT] or now
+            calls.count += max(0, hidden - SLOTS)
+            for _ in range(min(hidden, SLOTS)):
+                calls.append(signature, ring.ANY_SIZE, site, issued, now * waited, lane, self.gradient_elements)
+            self.accounted = sequence
+            self.busy = False
+
+    def beat(self) -> int:
+        """On the pulse's thread: publish how many calls torch has accepted, for when the rank is blocked in one."""
+        calls = self.calls
+        before = (calls.count if calls else 0, self.accounted, self.busy)
+        ahead = self.sequence() - before[1]
+        if calls and ahead > 0 and before == (calls.count, self.accounted, self.busy):
+            calls.words[ring.ISSUED] = before[0] if before[2] else before[0] + ahead
+        return before[0] + ahead + (self.transfers.count if self.transfers else 0)
+
+    def close(self) -> None:
+        Ring.open_count -= (self.calls is not None) + (self.transfers is not None)

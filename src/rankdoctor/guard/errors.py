@@ -1,0 +1,118 @@
+"""Notes the exceptions of a rank: the one that ends it, and those that it catches."""
+
+import re
+import sys
+import traceback
+from collections import Counter
+from types import CodeType, FrameType
+from typing import Any
+
+from ..wire.frames import RawFrame, owner, summarise
+from . import sites
+from .recorder import recorder
+from .wrapping import Function, hide_frame
+
+SEES_EVERY_HANDLER = hasattr(sys, "monitoring")
+"""From Python 3.12. Before it, only exceptions that pass through one of our wrappers are seen."""
+
+_LONGEST_MESSAGE = 4000
+_MOST_PER_LINE = 50
+_MOST_LINES = 200
+_MONITORING_TOOL = 4  # one of the two ids that Python reserves for nobody
+_WORKER_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
+
+_caught: Counter[tuple[type, str, int]] = Counter()
+_latest = (0, 0)
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    stack = _stack_of(error)
+    message = _text_of(error)
+    _, from_worker, original = message.partition("Original Traceback (most recent call last):")
+    if from_worker:
+        # A DataLoader worker's exception arrives as text, with the frames that matter inside it.
+        inner = [
+            (file, int(line), name) for file, line, name in _WORKER_FRAME.findall(original) if name != "_worker_loop"
+        ]
+        stack = inner[::-1] + stack
+        message = original.strip().splitlines()[-1].removeprefix(f"{type(error).__name__}: ")
+    cause = error.__cause__
+    return {
+        "type": type(error).__name__,
+        "message": message[:_LONGEST_MESSAGE],
+        "because": f"{type(cause).__name__}: {_text_of(cause)[:500]}" if cause else "",
+        "frames": summarise(stack)["frames"],
+    }
+
+
+def _text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
+def _stack_of(error: BaseException) -> list[RawFrame]:
+    passed = list(traceback.walk_tb(error.__traceback__))
+    callers: FrameType | None = passed[0][0].f_back if passed else None
+    inner = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in reversed(passed)]
+    return [*inner, *sites.walk(callers)]
+
+
+def note_caught(error: BaseException, handling: bool = False) -> None:
+    """`handling`: the rank is making a collective call from the handler or `finally` block."""
+    global _latest
+    if not recorder.recording or not isinstance(error, Exception) or isinstance(error, StopIteration | ImportError):
+        return
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or (_latest == (id(error), id(last)) and not handling):
+        return
+    _latest = (id(error), id(last))
+    key = (type(error), last.tb_frame.f_code.co_filename, last.tb_lineno)
+    if _caught[key] < _MOST_PER_LINE and (key in _caught or len(_caught) < _MOST_LINES):
+        _caught[key] += 1
+        recorder.emit("caught", handling=handling, **describe(error))
+
+
+def noting_errors(original: Function) -> Function:
+    """A wrapper with no other effect, so that torch.compile can trace through it."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            recorder.safely(note_caught, error)
+            hide_frame(error)
+            raise
+
+    return call
+
+
+def watch_handlers() -> None:
+    """Costs nothing until an exception is raised."""
+    monitoring = getattr(sys, "monitoring", None)
+    if monitoring is None or monitoring.get_tool(_MONITORING_TOOL) is not None:
+        return
+    monitoring.use_tool_id(_MONITORING_TOOL, "rankdoctor")
+    monitoring.register_callback(_MONITORING_TOOL, monitoring.events.EXCEPTION_HANDLED, _on_handled)
+    monitoring.set_events(_MONITORING_TOOL, monitoring.events.EXCEPTION_HANDLED)
+
+
+def stop_watching_handlers() -> None:
+    monitoring = getattr(sys, "monitoring", None)
+    if monitoring is not None and monitoring.get_tool(_MONITORING_TOOL) == "rankdoctor":
+        monitoring.set_events(_MONITORING_TOOL, 0)
+        monitoring.free_tool_id(_MONITORING_TOOL)
+
+
+def _on_handled(code: CodeType, _offset: int, error: BaseException) -> None:
+    try:
+        if owner(code.co_filename) == "user":
+            note_caught(error)
+    except Exception:
+        pass  # Anything raised here would replace the script's own exception.
+
+
+recorder.on_reset.append(stop_watching_handlers)

@@ -1,0 +1,162 @@
+"""A thread that shows the process is alive, and says where it is whenever it goes quiet.
+
+It is started with `_thread`, so that scripts which list or join their threads do not see it.
+"""
+
+import _thread
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+
+from ..wire import names, page
+from ..wire.frames import summarise
+from . import sites
+from .recorder import recorder
+
+RANK_PERIOD_S = 0.1
+WORKER_PERIOD_S = 1.0
+
+_QUIET_BEFORE_SAMPLE_S = 0.2
+_SAMPLE_EVERY_S = 0.5
+_BYSTANDERS = (
+    "/multiprocessing/queues.py",
+    "/multiprocessing/resource_sharer.py",
+    "/torch/utils/data/_utils/pin_memory.py",
+    "/torch/_inductor/",
+    "/tqdm/_monitor.py",
+    "/rich/live.py",
+    "/tensorboard/",
+    "/tensorboardX/",
+    "/wandb/",
+    "/sentry_sdk/",
+)
+"""Threads that start in these files never make a collective call."""
+
+on_beat: list[Callable[[], int]] = []
+"""Each returns a number that changes while the rank makes calls."""
+
+_running: "_Pulse | None" = None
+
+
+class _Pulse:
+    def __init__(self, period_s: float) -> None:
+        self.pid = os.getpid()
+        self.beating = _thread.allocate_lock()
+        self.stopped = False
+        self._period_s = period_s
+        self._activity = 0
+        self._sample_due = 0.0
+        self._position: object = None
+        self._moved_ns = 0
+        self.stacks = os.open(names.stacks_path(recorder.folder, recorder.process), os.O_WRONLY | os.O_CREAT, 0o600)
+        self.catches_crashes = not faulthandler.is_enabled()
+        if self.catches_crashes:
+            faulthandler.enable(self.stacks)
+        if _dump_signal_is_free():
+            faulthandler.register(page.DUMP_SIGNAL, self.stacks)
+
+    def run(self) -> None:
+        # The script's signals must keep going to its own threads. Ours is sent to this thread alone, so that it
+        # interrupts none of the script's system calls.
+        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {page.DUMP_SIGNAL})
+        while True:
+            with self.beating:
+                if self.stopped:
+                    return
+                try:
+                    self._beat()
+                except Exception as error:
+                    self.stopped = True
+                    recorder.give_up(error)
+            time.sleep(self._period_s)
+
+    def _beat(self) -> None:
+        words, now = recorder.words, time.monotonic()
+        words[page.BEAT] = time.monotonic_ns()
+        words[page.DUMP_THREAD] = _thread.get_native_id() if _dump_signal_is_free() else 0
+        activity = words[page.MARK_AT] + sum(action() for action in on_beat)
+        if activity != self._activity:
+            self._activity, self._sample_due = activity, now + _QUIET_BEFORE_SAMPLE_S
+        elif now >= self._sample_due:
+            self._sample_due = now + _SAMPLE_EVERY_S
+            self._sample()
+
+    def _sample(self) -> None:
+        frames = _current_frames()
+        del frames[_thread.get_ident()]
+        home = frames.pop(recorder.home_thread, None)
+        stack = list(sites.walk(home))
+        position = (stack, home.f_lasti if home else 0)
+        others = [name for name in map(_name_if_involved, frames.values()) if name]
+        del home, frames  # a frame that we hold keeps its tensors alive
+        now = time.monotonic_ns()
+        if position != self._position:
+            self._position, self._moved_ns = position, now
+            recorder.words[page.MOVES] += 1
+        sample = {
+            **summarise(stack),
+            "at": now,
+            "moved_at": self._moved_ns,
+            "threads": others[:8],
+            "handles_sigterm": callable(signal.getsignal(signal.SIGTERM)),
+        }
+        assert recorder.page is not None
+        page.write_sample(recorder.page, recorder.words, sample)
+
+
+def _dump_signal_is_free() -> bool:
+    return signal.getsignal(page.DUMP_SIGNAL) == signal.SIG_DFL
+
+
+def _current_frames() -> dict[int, FrameType]:
+    # Before Python 3.12, a garbage collection that starts inside this call can deadlock (CPython gh-106883).
+    pause = sys.version_info < (3, 12) and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if pause:
+            gc.enable()
+
+
+def _name_if_involved(frame: FrameType) -> str:
+    stack = [entry for entry in sites.walk(frame) if not entry[0].endswith("/threading.py")]
+    file, _, function = stack[-1] if stack else ("", 0, "a timer")
+    return "" if any(part in file for part in _BYSTANDERS) else function
+
+
+def start(period_s: float) -> None:
+    global _running
+    _running = _Pulse(period_s)
+    _thread.start_new_thread(_running.run, ())
+
+
+def _stop() -> None:
+    global _running
+    pulse, _running = _running, None
+    if pulse is None:
+        return
+    if pulse.pid != os.getpid():
+        # A forked child has no such thread, and must not write its crashes into the rank's file.
+        faulthandler.unregister(page.DUMP_SIGNAL)
+        if pulse.catches_crashes:
+            faulthandler.disable()
+    elif not pulse.stopped:
+        pulse.stopped = True
+        # A thread that is inside torch when the interpreter shuts down aborts the process.
+        if pulse.beating.acquire(timeout=1):
+            pulse.beating.release()
+
+
+def pause() -> "_thread.LockType":
+    """A lock that keeps the thread from looking at a group while that group is being let go of."""
+    return _running.beating if _running else _thread.allocate_lock()
+
+
+recorder.on_reset.insert(0, _stop)

@@ -1,0 +1,85 @@
+"""This process's link to the watcher, and the net under everything the guard does."""
+
+import mmap
+import os
+import time
+from _thread import get_ident
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..wire import journal, mapped, names, page
+
+_T = TypeVar("_T")
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.folder = ""
+        self.on_reset: list[Callable[[], None]] = []
+        """Called when this process stops recording, and in a forked child, which must not write to our files."""
+        self._reset()
+
+    def _reset(self) -> None:
+        self.process = f"{os.getpid()}-{time.monotonic_ns()}"
+        self.on = True
+        self.page: mmap.mmap | None = None
+        self.words = memoryview(bytearray(64)).cast("Q")
+        self.home_thread = get_ident()
+        """The thread that set up torch.distributed."""
+        self.steps = 0
+        self.backward_site = 0
+
+    @property
+    def recording(self) -> bool:
+        return self.on and self.page is not None
+
+    def open(self, role: str, **fields: Any) -> None:
+        """Start recording, as a `rank` or as a rank's DataLoader `worker`."""
+        self.page = mapped.create(names.page_path(self.folder, self.process), page.BYTES)
+        self.words = memoryview(self.page).cast("Q")
+        self.emit(role, pid=os.getpid(), **fields)
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        event = {"kind": kind, "process": self.process, "at": time.monotonic_ns(), **fields}
+        journal.append(names.journal_path(self.folder), event)
+
+    def mark(self, site: int, at_ns: int) -> None:
+        self.words[page.MARK_SITE] = site
+        self.words[page.MARK_AT] = at_ns
+
+    def safely(self, action: Callable[..., _T], *args: Any, **kwargs: Any) -> _T | None:
+        """Run our own code so that its failure costs the diagnosis, never the job."""
+        if not self.on:
+            return None
+        try:
+            return action(*args, **kwargs)
+        except Exception as error:
+            self.give_up(error)
+            return None
+
+    def give_up(self, error: BaseException) -> None:
+        """Switch off for good. The watcher tells the user."""
+        if not self.on:
+            return
+        self.words[page.OFF] = 1
+        self.stop()
+        try:
+            self.emit("off", reason=f"{type(error).__name__}: {error}"[:300])
+        except Exception:
+            pass
+
+    def stop(self) -> None:
+        self.on = False
+        for action in self.on_reset:
+            try:
+                action()
+            except Exception:
+                pass
+
+    def forget(self) -> None:
+        self._reset()
+        self.stop()
+        self.on = True
+
+
+recorder = Recorder()

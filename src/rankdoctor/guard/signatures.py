@@ -1,0 +1,169 @@
+"""Reads from a call's arguments what every rank must agree on.
+
+Each describer takes the arguments of the torch function that it stands for, and returns the signature, the size, this
+rank's own number of elements, and a tensor that tells the device.
+"""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from ..wire.ring import ANY_SIZE, DTYPE_SHIFT, DTYPES, OP, REDUCTION_SHIFT, REDUCTIONS, ROOT_SHIFT
+
+Description = tuple[int, int, int, Any]
+Describer = Callable[..., Description]
+
+_ALL_REDUCE, _BROADCAST, _ALL_GATHER = OP["all_reduce"], OP["broadcast"], OP["all_gather"]
+_SUM = REDUCTIONS.index("SUM") << REDUCTION_SHIFT
+
+
+class _DtypeBits(dict[Any, int]):
+    def __missing__(self, dtype: Any) -> int:
+        name = str(dtype).removeprefix("torch.")
+        bits = self[dtype] = DTYPES.index(name) << DTYPE_SHIFT if name in DTYPES else 0
+        return bits
+
+
+_dtype_bits = _DtypeBits()
+_reduction_bits: dict[int, int] = {}
+"""By the hash of a ReduceOp, which is its number and is the cheapest thing to read from it."""
+
+
+def _named_reduction(name: str) -> int:
+    name = name.upper()
+    return REDUCTIONS.index(name) << REDUCTION_SHIFT if name in REDUCTIONS else 0
+
+
+def _reduction(options: Any) -> int:
+    if options is None:
+        return _SUM
+    op = getattr(options, "reduceOp", options)
+    bits = _reduction_bits.get(hash(op))
+    if bits is None:
+        bits = _reduction_bits[hash(op)] = _named_reduction(getattr(op, "op", op).name)
+    return bits
+
+
+def _root(options: Any) -> int:
+    return (int(getattr(options, "rootRank", options or 0)) + 1) << ROOT_SHIFT
+
+
+def _flat(tensors: Any) -> list[Any]:
+    if isinstance(tensors, list | tuple):
+        return [tensor for item in tensors for tensor in _flat(item)]
+    return [tensors]
+
+
+def _of(op: int, tensors: Any, size: int | None = None) -> Description:
+    if type(tensors) is list and len(tensors) == 1 and type(tensors[0]) is not list:
+        first = tensors[0]
+        elements = first.numel()
+    else:
+        flat = _flat(tensors)
+        first, elements = flat[0], sum(tensor.numel() for tensor in flat)
+    return op | _dtype_bits[first.dtype], elements if size is None else size, elements, first
+
+
+def _total(tensors: Any) -> int:
+    return sum(tensor.numel() for tensor in _flat(tensors))
+
+
+def all_reduce(tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Description:
+    return _of(_ALL_REDUCE | _reduction(op if opts is None else opts), tensors)
+
+
+def broadcast(tensors: Any, opts: Any = None, timeout: Any = None, root: Any = None) -> Description:
+    return _of(_BROADCAST | _root(root if opts is None else opts), tensors)
+
+
+def reduce(tensors: Any, opts: Any = None, op: Any = None, timeout: Any = None) -> Description:
+    return _of(OP["reduce"] | _root(opts) | _reduction(op if isinstance(opts, int) else opts), tensors)
+
+
+def all_gather(outputs: Any, inputs: Any, opts: Any = None) -> Description:
+    """The inputs may differ in size, as long as every rank expects the same total."""
+    return _of(_ALL_GATHER, [inputs], _total(outputs))
+
+
+def all_gather_single(output: Any, source: Any, opts: Any = None) -> Description:
+    return _ALL_GATHER | _dtype_bits[source.dtype], output.numel(), source.numel(), source
+
+
+def reduce_scatter(outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Description:
+    return _of(OP["reduce_scatter"] | _reduction(opts), [inputs])
+
+
+def _rooted(op: str, own: Any, listed: Any, opts: Any) -> Description:
+    even = len({tensor.numel() for tensor in _flat(listed)}) <= 1
+    return _of(OP[op] | _root(opts), own, None if even else ANY_SIZE)
+
+
+def gather(outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Description:
+    return _rooted("gather", inputs, outputs, opts)
+
+
+def scatter(outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Description:
+    return _rooted("scatter", outputs, inputs, opts)
+
+
+def all_to_all_single(output: Any, source: Any, output_splits: Any, input_splits: Any, opts: Any = None) -> Description:
+    return _of(OP["all_to_all"], [source], ANY_SIZE if len(output_splits) or len(input_splits) else None)
+
+
+def all_to_all(outputs: Any, inputs: Any, opts: Any = None) -> Description:
+    return _of(OP["all_to_all"], inputs, ANY_SIZE)
+
+
+class _Device:
+    def __init__(self, is_cuda: bool) -> None:
+        self.is_cuda = is_cuda
+
+
+def barrier(opts: Any = None, timeout: Any = None) -> Description:
+    return OP["barrier"], 0, 0, _Device(getattr(getattr(opts, "device", None), "type", "") == "cuda")
+
+
+def monitored_barrier(*_args: Any, **_kwargs: Any) -> Description:
+    return OP["monitored_barrier"], 0, 0, None
+
+
+def send(tensors: Any, peer: int, tag: int) -> Description:
+    return _of(OP["send"] | _root(peer), tensors, tag)
+
+
+def recv(tensors: Any, peer: int, tag: int) -> Description:
+    return _of(OP["recv"] | _root(peer), tensors, tag)
+
+
+def recv_from_any(tensors: Any, tag: int) -> Description:
+    return _of(OP["recv"], tensors, tag)
+
+
+def verify_model(parameters: Any, logger: Any = None) -> Description:
+    shapes = repr([tuple(parameter.shape) for parameter in parameters]).encode()
+    return OP["verify_model"], zlib.crc32(shapes), _total(parameters), parameters[0]
+
+
+def broadcast_coalesced(tensors: Any, buffer_size: int, src: int = 0) -> Description:
+    return _of(_BROADCAST | _root(src), list(tensors))
+
+
+def functional_all_reduce(tensors: Any, op: str, _group: Any) -> Description:
+    return _of(_ALL_REDUCE | _named_reduction(op), [tensors])
+
+
+def functional_broadcast(tensor: Any, src: int, _group: Any) -> Description:
+    return _of(_BROADCAST | _root(src), [tensor])
+
+
+def functional_all_gather(tensors: Any, group_size: int, _group: Any, out: Any = None) -> Description:
+    signature, size, elements, first = _of(_ALL_GATHER, [tensors])
+    return signature, size * group_size, elements, first
+
+
+def functional_reduce_scatter(tensors: Any, op: str, _size: int, _group: Any, out: Any = None) -> Description:
+    return _of(OP["reduce_scatter"] | _named_reduction(op), [tensors])
+
+
+def functional_all_to_all(tensor: Any, *_rest: Any) -> Description:
+    return _of(OP["all_to_all"], [tensor], ANY_SIZE)

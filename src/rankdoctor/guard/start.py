@@ -1,0 +1,52 @@
+"""Sets the guard's hooks in a new Python process. Most such processes are not ranks, and record nothing."""
+
+import os
+
+from ..wire import names
+from . import children, endings, imports, membership
+from .recorder import recorder
+
+
+def start() -> None:
+    folder = os.environ.get(names.FOLDER_ENV, "")
+    if os.environ.get(names.MACHINE_ENV) != names.machine() or not os.access(folder, os.W_OK):
+        return
+    recorder.folder = folder
+    if os.environ.get(names.SHARE_GPU_ENV):
+        _share_gpu()
+        os.register_at_fork(after_in_child=_share_gpu)
+    os.register_at_fork(after_in_child=recorder.forget)
+    children.install()
+    endings.prepare()
+    imports.after_import("multiprocessing.process", endings.hook_multiprocessing)
+    imports.after_import("torch.distributed.distributed_c10d", _hook_c10d)
+    imports.after_import("torch.distributed._functional_collectives", _hook_functional)
+    imports.after_import("torch", _hook_torch)
+    recorder.safely(membership.claim_from_environment)
+
+
+def _share_gpu() -> None:
+    """NCCL refuses two ranks on one GPU of one host, so each process poses as a host of its own."""
+    os.environ["NCCL_HOSTID"] = f"rankdoctor-{os.getpid()}"
+    if "LOCAL_RANK" in os.environ:
+        os.environ["LOCAL_RANK"] = "0"
+
+
+def _hook_c10d(c10d: object) -> None:
+    from . import torch_calls, torch_groups
+
+    torch_groups.install(c10d)
+    torch_calls.install(c10d)
+
+
+def _hook_functional(_module: object) -> None:
+    from . import torch_functional
+
+    torch_functional.install()
+
+
+def _hook_torch(torch: object) -> None:
+    from . import torch_compile, torch_training
+
+    torch_training.install(torch)
+    torch_compile.hide_guard()

@@ -1,0 +1,240 @@
+"""Follows process groups from `init_process_group` and `new_group` to `destroy_process_group`."""
+
+import inspect
+import os
+import sys
+from _thread import get_ident
+from collections import Counter
+from collections.abc import Callable
+from time import monotonic_ns
+from typing import Any
+from urllib.parse import parse_qs, urlparse
+
+from ..wire import ring
+from . import endings, errors, membership, pulse, sites
+from .channels import Channel
+from .recorder import recorder
+from .wrapping import Function, hide_frame, replace
+
+_BACKENDS = ("gloo", "nccl")
+
+
+class Group:
+    def __init__(self, process_group: Any, identity: dict[str, Any]) -> None:
+        self.process_group = process_group  # held, so that its id stays its own
+        self.identity = identity
+        by_backend: dict[str, Channel] = {}
+        by_device: dict[str, Channel] = {}
+        for device in process_group._device_types:
+            backend = process_group._get_backend(device)
+            name = backend.name().lower()
+            if name in _BACKENDS and name not in by_backend:
+                sequence = getattr(backend, "_get_sequence_number_for_group", None)
+                by_backend[name] = Channel(
+                    {**identity, "backend": name},
+                    sequence or process_group._get_sequence_number_for_group,
+                    _current_lane() if name == "nccl" else None,
+                    _in_autograd,
+                )
+            if name in by_backend:
+                by_device[device.type] = by_backend[name]
+        self.channels = list(by_backend.values())
+        self.on_cpu, self.on_cuda = by_device.get("cpu"), by_device.get("cuda")
+        self.only = self.channels[0] if len(self.channels) == 1 else None
+
+    def channel_for(self, tensor: Any) -> Channel | None:
+        return self.only or (self.on_cuda if tensor is not None and tensor.is_cuda else self.on_cpu)
+
+
+groups: dict[Any, Group] = {}
+"""By the id of torch's ProcessGroup, and by its name."""
+
+_c10d: Any = None
+_generations: Counter[membership.Claim] = Counter()
+_definitions: Counter[str] = Counter()
+_setting_up: dict[str, Any] = {}
+
+
+def install(c10d: Any) -> None:
+    global _c10d
+    _c10d = c10d
+    replace(c10d, "init_process_group", lambda original: _around(original, _enter_init, _leave_init))
+    replace(c10d, "_new_process_group_helper", lambda original: _around(original, _enter_new, _leave_new))
+    for name in ("destroy_process_group", "_abort_process_group"):
+        replace(c10d, name, lambda original: _around(original, _enter_destroy, None))
+    pulse.on_beat.append(_beat)
+    endings.before_end.append(_catch_up_all)
+    recorder.on_reset.extend([groups.clear, _generations.clear, _definitions.clear])
+
+
+def adopt(process_group: Any) -> Group | None:
+    """Start following a group that was made some other way, as `split_group` makes them."""
+    if isinstance(process_group, str):
+        process_group = next((known for known, name in _c10d._world.pg_names.items() if name == process_group), None)
+    members = _c10d._world.pg_group_ranks.get(process_group) if recorder.recording and _generations else None
+    if not members:
+        return None
+    return _follow(process_group, _identify(_c10d._world.pg_names[process_group], sorted(members, key=members.get)))
+
+
+def _around(original: Function, enter: Callable[[dict[str, Any]], Any], leave: Function | None) -> Function:
+    signature = inspect.signature(original)
+
+    def arguments(args: Any, kwargs: Any) -> dict[str, Any] | None:
+        try:
+            return dict(signature.bind(*args, **kwargs).arguments)
+        except TypeError:
+            return None  # torch is about to say so
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        named = recorder.safely(arguments, args, kwargs)
+        entered = None if named is None else recorder.safely(enter, named)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            if leave and entered is not None:
+                recorder.safely(recorder.emit, "entered", failed=True)
+            hide_frame(error)
+            raise
+        if leave and named is not None:
+            recorder.safely(leave, entered, result)
+        return result
+
+    return call
+
+
+def _enter_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
+    if _c10d.is_initialized():
+        return None
+    query = parse_qs(urlparse(str(arguments.get("init_method") or "")).query)
+    _setting_up.clear()
+    _setting_up["address"] = _address(arguments)
+
+    def number(name: str) -> int:
+        given = arguments.get(name, -1)
+        text = str(given if given not in (-1, None) else query.get(name, [os.environ.get(name.upper())])[0])
+        return int(text) if text.isdecimal() else -1
+
+    if not 0 <= number("rank") < number("world_size"):
+        return None
+    _join(number("rank"), number("world_size"))
+    return _announce("init_process_group", _identify("", None), blocks=_connects_at_once(arguments.get("backend")))
+
+
+def _join(rank: int, size: int) -> None:
+    membership.claim_at_init(rank, size, _setting_up.get("address", ""))
+    recorder.home_thread = get_ident()
+    _generations[membership.current()] += 1
+    _definitions.clear()
+    _setting_up["joined"] = True
+
+
+def _address(arguments: dict[str, Any]) -> str:
+    store: Any = arguments.get("store")
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    if store is not None:
+        return str(getattr(store, "port", None) or getattr(store, "path", None) or f"private/{os.getpid()}")
+    url = urlparse(str(arguments.get("init_method") or "env://"))
+    return url.path or url.netloc.rpartition(":")[2] or os.environ.get("MASTER_PORT", "")
+
+
+def _leave_init(entered: dict[str, Any] | None, _result: Any) -> None:
+    if entered is not None:
+        recorder.emit("entered", failed=False)
+
+
+def _enter_new(arguments: dict[str, Any]) -> dict[str, Any] | None:
+    if not _c10d.is_initialized():  # the default group, inside init_process_group
+        if "joined" not in _setting_up and 0 <= arguments["group_rank"] < arguments["group_size"]:
+            _join(arguments["group_rank"], arguments["group_size"])
+        return _identify("", None) if "joined" in _setting_up else None
+    if not recorder.recording or not _generations:
+        return None
+    identity = _identify(str(arguments["group_name"]), list(arguments["global_ranks_in_group"]))
+    return _announce("new_group", identity, blocks=_connects_at_once(arguments.get("backend")))
+
+
+def _leave_new(identity: dict[str, Any] | None, result: Any) -> None:
+    if identity is None:
+        return
+    if identity["name"]:
+        recorder.emit("entered", failed=False)
+    if isinstance(result[0], _c10d.ProcessGroup) and id(result[0]) not in groups:
+        _follow(result[0], identity)
+
+
+def _connects_at_once(backend: object) -> bool:
+    """Gloo joins every member before it returns; NCCL waits until the first collective."""
+    return "gloo" in str(backend).lower() and "TORCH_GLOO_LAZY_INIT" not in os.environ
+
+
+def _identify(name: str, members: list[int] | None) -> dict[str, Any]:
+    """What tells a group from every other in the job. The default group has no name; None stands for every rank."""
+    claim = membership.current()
+    if name and not name.isdecimal():  # a hash of the members, which comes back if the group is made again
+        _definitions[name] += 1
+    listed = None if not members or members == list(range(claim[2])) else [int(member) for member in members]
+    return {"generation": _generations[claim], "name": name, "incarnation": _definitions[name], "members": listed}
+
+
+def _announce(op: str, identity: dict[str, Any], blocks: bool) -> dict[str, Any]:
+    site = sites.here()
+    recorder.mark(site, monotonic_ns())
+    recorder.emit("entering", op=op, site=site, blocks=blocks, **identity)
+    return identity
+
+
+def _follow(process_group: Any, identity: dict[str, Any]) -> Group:
+    group = groups[id(process_group)] = groups[process_group.group_name] = Group(process_group, identity)
+    return group
+
+
+def _enter_destroy(arguments: dict[str, Any]) -> None:
+    given = arguments.get("group")
+    everything = given is None or given is _c10d.GroupMember.WORLD
+    leaving = {id(group): group for group in groups.values() if everything or group.process_group is given}
+    if not leaving:
+        return
+    handling = sys.exc_info()[1]
+    if isinstance(handling, SystemExit):
+        endings.note_fatal(handling)
+    elif handling is not None:
+        errors.note_caught(handling, handling=True)
+    with pulse.pause():
+        for key in [key for key, group in groups.items() if id(group) in leaving]:
+            del groups[key]
+    for group in leaving.values():
+        for channel in group.channels:
+            channel.catch_up()
+            channel.close()
+    identity = next(iter(leaving.values())).identity
+    recorder.emit("left", site=sites.here(), everything=everything, **identity)
+
+
+def _channels() -> list[Channel]:
+    return [channel for key, group in list(groups.items()) if isinstance(key, int) for channel in group.channels]
+
+
+def _beat() -> int:
+    return sum(channel.beat() for channel in _channels() if channel.calls)
+
+
+def _catch_up_all() -> None:
+    for channel in _channels():
+        channel.catch_up()
+
+
+def _in_autograd() -> bool:
+    return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
+
+
+def _current_lane() -> Callable[[], int]:
+    torch = sys.modules["torch"]
+    stream_of, started = torch._C._cuda_getCurrentRawStream, torch.cuda
+
+    def lane() -> int:
+        # -1 is the current device. Asking before CUDA has started would start it, perhaps on the wrong device.
+        return int(stream_of(-1)) + ring.FIRST_STREAM if started._initialized else ring.MIXED_LANE
+
+    return lane

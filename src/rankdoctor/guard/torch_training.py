@@ -1,0 +1,227 @@
+"""Marks the steps of training: DDP's constructor, forward and backward, DataLoader workers and spawned ranks."""
+
+import os
+import sys
+import weakref
+from time import monotonic_ns
+from typing import Any
+
+from ..wire import names
+from ..wire.ring import OP
+from . import endings, errors, membership, pulse, signatures, sites
+from .channels import Channel
+from .recorder import recorder
+from .torch_calls import recording
+from .torch_groups import groups
+from .wrapping import Function, hide_frame, replace
+
+_GRADIENTS, _BUCKETS = OP["ddp_gradients"], OP["ddp_buckets"]
+_MOST_PARAMETERS = 5000
+_MOST_MODELS = 100
+_MOST_SHORT_BACKWARDS = 100
+
+
+class _Model:
+    """One DistributedDataParallel instance. Holds neither it nor its group, whose lifetimes are the script's."""
+
+    def __init__(self, ddp: Any, channel: Channel) -> None:
+        self.ddp = weakref.ref(ddp)
+        self.channel = weakref.ref(channel)
+        self.regrouped = False
+
+
+_models: dict[int, _Model] = {}
+"""By the id of the model's Reducer."""
+_ddp_channels: list["weakref.ref[Channel]"] = []
+_awaiting_backward: list[_Model] = []
+_usual_reductions: dict[int, int] = {}
+"""By the site of a backward call."""
+_noted = {"models": 0, "short": 0}
+
+
+def install(torch: Any) -> None:
+    replace(sys.modules["torch.multiprocessing.spawn"], "_wrap", _wrap_spawned)
+    replace(sys.modules["torch.utils.data._utils.worker"], "_worker_loop", _wrap_worker)
+    if not torch.distributed.is_available():
+        return
+    ddp = torch.nn.parallel.DistributedDataParallel
+    replace(torch.distributed, "_verify_params_across_processes", _wrap_verify)
+    replace(torch.distributed, "_broadcast_coalesced", lambda call: recording(call, signatures.broadcast_coalesced))
+    replace(ddp, "_ddp_init_helper", _wrap_ddp_init)
+    replace(torch.distributed.Reducer, "_rebuild_buckets", _wrap_forward_start)
+    replace(torch.autograd, "_engine_run_backward", _wrap_backward)
+    if not errors.SEES_EVERY_HANDLER:
+        replace(ddp, "_run_ddp_forward", errors.noting_errors)
+        replace(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", errors.noting_errors)
+    recorder.on_reset.extend([_models.clear, _ddp_channels.clear, _awaiting_backward.clear])
+
+
+def _wrap_spawned(original: Function) -> Function:
+    def _wrap(function: Function, index: int, *rest: Any) -> Any:
+        def run(*args: Any) -> Any:
+            try:
+                return function(*args)
+            except BaseException as error:
+                recorder.safely(endings.note_fatal, error)
+                hide_frame(error)
+                raise
+
+        recorder.safely(membership.claim_spawned, index)
+        return original(run, index, *rest)
+
+    return _wrap
+
+
+def _wrap_worker(original: Function) -> Function:
+    def start() -> None:
+        if owner := os.environ.get(names.OWNER_ENV):
+            recorder.open("worker", owner=int(owner.partition(":")[0]))
+            pulse.start(pulse.WORKER_PERIOD_S)
+
+    def _worker_loop(*args: Any, **kwargs: Any) -> Any:
+        recorder.safely(start)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            recorder.stop()
+
+    return _worker_loop
+
+
+def _wrap_verify(original: Function) -> Function:
+    recorded = recording(original, signatures.verify_model)
+
+    def verify(*args: Any, **kwargs: Any) -> Any:
+        if groups and len(args) > 1:
+            recorder.safely(_note_model, args[1])
+        return recorded(*args, **kwargs)
+
+    return verify
+
+
+def _note_model(parameters: list[Any]) -> None:
+    """Say which shapes the call's checksum stands for, with their names from the constructor that is running."""
+    _noted["models"] += 1
+    if not parameters or _noted["models"] > _MOST_MODELS:
+        return
+    frame: Any = sys._getframe()
+    while frame and not (frame.f_code.co_name == "__init__" and frame.f_code.co_filename.endswith("distributed.py")):
+        frame = frame.f_back
+    module = frame.f_locals.get("module") if frame else None
+    names_by_id = {id(parameter): name for name, parameter in module.named_parameters()} if module is not None else {}
+    listed = [
+        (names_by_id.get(id(parameter), f"parameter {index}"), tuple(parameter.shape))
+        for index, parameter in enumerate(parameters[:_MOST_PARAMETERS])
+    ]
+    recorder.emit("model", checksum=signatures.verify_model(parameters)[1], parameters=listed)
+
+
+def _wrap_ddp_init(original: Function) -> Function:
+    def _ddp_init_helper(ddp: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(ddp, *args, **kwargs)
+        recorder.safely(_follow_model, ddp)
+        return result
+
+    return _ddp_init_helper
+
+
+def _follow_model(ddp: Any) -> None:
+    group = groups.get(id(ddp.process_group))
+    trained = [parameter for parameter in ddp.module.parameters() if parameter.requires_grad]
+    channel = group.channel_for(trained[0]) if group and trained else None
+    for key in [key for key, model in _models.items() if model.ddp() is None or key == id(ddp.reducer)]:
+        del _models[key]
+    if channel is not None:
+        channel.gradient_elements = sum(parameter.numel() for parameter in trained)
+        _models[id(ddp.reducer)] = _Model(ddp, channel)
+    _ddp_channels[:] = {model.channel for model in _models.values() if model.channel() is not None}
+
+
+def _wrap_forward_start(original: Function) -> Function:
+    """DDP calls this at the start of every training forward. It communicates once, to regroup the gradients."""
+
+    def _rebuild_buckets(reducer: Any) -> Any:
+        model = _models.get(id(reducer))
+        channel = recorder.safely(_begin_forward, model) if model else None
+        try:
+            regrouped = original(reducer)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        finally:
+            if channel:
+                recorder.safely(channel.close_span)
+        if regrouped and model:
+            model.regrouped = True
+        return regrouped
+
+    return _rebuild_buckets
+
+
+def _begin_forward(model: _Model) -> Channel | None:
+    site, now = sites.site_of(sys._getframe(3)), monotonic_ns()
+    recorder.steps += 1
+    recorder.mark(site, now)
+    if model not in _awaiting_backward and getattr(model.ddp(), "require_backward_grad_sync", False):
+        _awaiting_backward.append(model)
+    channel = None if model.regrouped else model.channel()
+    if channel:
+        channel.open_span(_BUCKETS, site, now)
+    return channel
+
+
+def _wrap_backward(original: Function) -> Function:
+    def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
+        # Activation checkpointing runs one backward inside another.
+        opened = recorder.safely(_begin_backward) if groups and not recorder.backward_site else None
+        if opened is None:
+            return original(*args, **kwargs)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            recorder.safely(errors.note_caught, error)
+            recorder.safely(_end_backward, opened, False)
+            hide_frame(error)
+            raise
+        recorder.safely(_end_backward, opened, kwargs.get("accumulate_grad", False))
+        return result
+
+    return _engine_run_backward
+
+
+def _begin_backward() -> list[tuple[Channel, int]]:
+    site, now = sites.site_of(sys._getframe(3)), monotonic_ns()
+    recorder.backward_site = site
+    recorder.mark(site, now)
+    opened = []
+    for reference in _ddp_channels:
+        if channel := reference():
+            channel.open_span(_GRADIENTS, site, now)
+            opened.append((channel, channel.accounted))
+    return opened
+
+
+def _end_backward(opened: list[tuple[Channel, int]], wrote_gradients: bool) -> None:
+    site, recorder.backward_site = recorder.backward_site, 0
+    reductions = 0
+    for channel, before in opened:
+        channel.close_span()
+        reductions += channel.accounted - before
+    if wrote_gradients and _awaiting_backward:
+        if reductions < _usual_reductions.get(site, 1):
+            _note_short_backward(site)
+        else:
+            _usual_reductions[site] = reductions
+        _awaiting_backward.clear()
+
+
+def _note_short_backward(site: int) -> None:
+    """Legal in itself, since a later backward may finish the job. It explains a mismatch that comes next."""
+    _noted["short"] += 1
+    if _noted["short"] > _MOST_SHORT_BACKWARDS:
+        return
+    modules = [ddp.module for model in _awaiting_backward if (ddp := model.ddp()) is not None]
+    trained = [(name, value) for module in modules for name, value in module.named_parameters() if value.requires_grad]
+    missing = [name for name, value in trained if value.is_leaf and value.grad is None]
+    if len(missing) < len(trained):
+        recorder.emit("short", site=site, step=recorder.steps, parameters=missing[:50])

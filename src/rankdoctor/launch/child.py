@@ -1,0 +1,68 @@
+"""The launched command: it shares our terminal and streams, and gets the signals that are meant for it."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+
+from rankdoctor.model.errors import BadInput
+
+ENDING_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
+_PASSED_ON = ENDING_SIGNALS | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU}
+_AWAITED = _PASSED_ON | {signal.SIGCHLD}
+_SENT_BY_KERNEL = 0x80
+
+
+class Child:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        self.exit_code: int | None = None
+        """Negative for a signal."""
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+        try:
+            self._process = subprocess.Popen(
+                command,
+                env=environment,
+                close_fds=False,
+                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),
+            )
+        except OSError as error:
+            raise BadInput(f"cannot start {command[0]}: {error.strerror}") from error
+        self.pid = self._process.pid
+
+    def next_signal(self, timeout_s: float) -> tuple[int, bool] | None:
+        """Sleep until a signal or the timeout. Gives its number, and whether the command still has to be sent it."""
+        info = signal.sigtimedwait(_AWAITED, timeout_s)
+        if info is None or info.si_signo not in _PASSED_ON:
+            return None
+        # The terminal sends Ctrl-C to its whole foreground group, and a second one would cut a clean-up short.
+        leads_session = os.getsid(0) == os.getpid()
+        from_terminal = info.si_code == _SENT_BY_KERNEL and not (info.si_signo == signal.SIGHUP and leads_session)
+        return info.si_signo, not from_terminal
+
+    def send(self, number: int) -> None:
+        if self.exit_code is None:
+            os.kill(self.pid, number)
+
+    def reap(self) -> Iterator[tuple[int, int]]:
+        """The process id and exit code of each child, or adopted orphan, that has ended."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
+            if not pid:
+                return
+            code = os.waitstatus_to_exitcode(status)
+            if pid == self.pid:
+                self.exit_code = self._process.returncode = code
+            yield pid, code
+
+
+def exit_like(code: int) -> int:
+    """Our exit code for the command's. A shell ends its loop only if we die of the same signal as the command."""
+    if -code in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-code})
+        signal.raise_signal(-code)
+    return code if code >= 0 else 128 - code

@@ -1,0 +1,43 @@
+"""Separates our flags from torchrun's and the script's, and builds the command that runs torchrun."""
+
+import importlib.util
+import sys
+from collections.abc import Mapping, Sequence
+
+from rankdoctor.model.errors import BadInput
+
+SWITCHES = ("--standalone", "-m", "--module", "--no-python", "--run-path", "--virtual-local-rank", "--use-env")
+"""torchrun's flags that take no value. Every other one takes exactly one."""
+
+# Without the current folder on sys.path, as under the `torchrun` program.
+_START = "import sys; sys.path[:] = filter(None, sys.path); import rankdoctor.launch.torch_launcher as t; t.main()"
+
+
+def split_arguments(arguments: Sequence[str], ours: Mapping[str, bool]) -> tuple[list[str], list[str]]:
+    """Ours may stand anywhere before the script. `ours` says for each of them whether it takes a value."""
+    mine: list[str] = []
+    theirs: list[str] = []
+    rest = list(arguments)
+    while rest and rest[0].startswith("-") and rest[0] not in ("-", "--"):
+        flag, equals, value = rest[0].partition("=")
+        name = flag.replace("_", "-")
+        if name in ours:
+            taken = 2 if ours[name] and not equals else 1
+            mine += [name + equals + value, *rest[1:taken]]
+        else:
+            abbreviates_switch = any(switch.startswith(name) for switch in SWITCHES)
+            glued = not flag.startswith("--") and len(flag) > 2
+            next_is_flag = rest[1:2] != [] and rest[1].startswith("--")
+            taken = 1 if equals or abbreviates_switch or glued or next_is_flag else 2
+            theirs += rest[:taken]
+        del rest[:taken]
+    return mine, theirs + rest
+
+
+def torchrun_command(arguments: Sequence[str]) -> list[str]:
+    if importlib.util.find_spec("torch") is None:
+        raise BadInput(
+            f"torch is not installed for {sys.executable}; install rankdoctor beside your torch, "
+            "or use `rankdoctor watch -- torchrun ...`"
+        )
+    return [sys.executable, "-c", _START, *arguments]

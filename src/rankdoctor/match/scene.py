@@ -1,0 +1,152 @@
+"""Turns snapshots of the live ranks into evidence, separating what went wrong first from what followed."""
+
+import signal
+from collections.abc import Mapping
+from dataclasses import replace
+
+from rankdoctor.match.clues import is_peer_trouble, lacks_gradients, telling_exceptions
+from rankdoctor.match.groups import find_conflict
+from rankdoctor.match.tracks import began_ns, by_channel, find_divergence
+from rankdoctor.match.waits import current_waits, cycle_in, proven_cycle
+from rankdoctor.model.calls import Crossing, Divergence
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.ranks import Ending, RankState
+from rankdoctor.model.snapshot import Scene, Snapshot
+from rankdoctor.model.text import name_ranks
+from rankdoctor.model.waits import Cycle, Stall, Wait
+
+_STILL_S = 1.0
+
+
+def weigh(scene: Scene, stall_after_s: float, crossings: tuple[Crossing, ...] = ()) -> Evidence:
+    """`stall_after_s`: how long a wait must have lasted to count. One that has ended in an error always counts."""
+    waits = current_waits(scene)
+    endings = {rank: _marked(snapshot, waits.get(rank)) for rank, snapshot in scene.ranks.items() if snapshot.ending}
+    origins = [ending for ending in endings.values() if ending.failed and not ending.knock_on]
+    conflict = find_conflict(scene)
+    divergence = None if conflict else _unless_preceded(scene, find_divergence(scene), origins)
+    cycle, stall = None, None
+    abandoned: tuple[Wait, ...] = ()
+    if conflict or (divergence and divergence.proven):
+        endings = {rank: replace(ending, knock_on=ending.failed) for rank, ending in endings.items()}
+    elif not origins:
+        abandoned = _abandoned(scene, waits)
+        cycle = None if abandoned else proven_cycle(scene)
+        if not (abandoned or cycle):
+            cycle, stall = _lasting_waits(scene, waits, stall_after_s)
+    if divergence and not divergence.proven and not (stall or cycle or any(end.failed for end in endings.values())):
+        divergence = None
+    if divergence:
+        stall = cycle = None
+    states = _states(scene, endings, divergence)
+    return Evidence(states, divergence, crossings, conflict, cycle, abandoned, stall)
+
+
+def is_needed(scene: Scene, ranks: set[int]) -> bool:
+    """Some running rank is in a call that one of `ranks` has not joined, or is still inside with it."""
+    waits = [wait for rank, wait in current_waits(scene).items() if not scene.ranks[rank].ending]
+    return any(ranks.intersection(wait.needs or wait.group.members) for wait in waits)
+
+
+def _marked(snapshot: Snapshot, wait: Wait | None) -> Ending:
+    ending = snapshot.ending
+    assert ending is not None
+    # NCCL's watchdog aborts the ranks that wait.
+    timed_out = wait is not None and wait.needs and wait.group.backend == "nccl" and ending.code == signal.SIGABRT
+    lost_peer = is_peer_trouble(ending.error) or any(is_peer_trouble(one.error) for one in snapshot.caught[-1:])
+    return replace(ending, knock_on=True) if ending.failed and (lost_peer or timed_out) else ending
+
+
+def _unless_preceded(scene: Scene, divergence: Divergence | None, origins: list[Ending]) -> Divergence | None:
+    """Drop a divergence that comes from a rank's failure, as when a `finally` block calls barrier."""
+    if divergence is None or not origins:
+        return divergence
+    if not divergence.proven:
+        return None
+    departures = [scene.ranks[rank].ending for rank in divergence.left]
+    began = max([began_ns(divergence), *(ending.at_ns for ending in departures if ending)])
+    return None if any(ending.at_ns < began for ending in origins) else divergence
+
+
+def _abandoned(scene: Scene, waits: Mapping[int, Wait]) -> tuple[Wait, ...]:
+    """Collectives that lack a member are divergences; these are the sends, receives and set-up calls."""
+    found = []
+    for rank, wait in waits.items():
+        snapshot = scene.ranks[rank]
+        if wait.call.op in ("init_process_group", "new_group"):
+            gone = [peer for peer in wait.needs if _finished(scene, peer) and scene.fixed_roster]
+            sure = snapshot.quiet_s >= _STILL_S
+        else:
+            group = next((channel.id for channel in snapshot.tracks if channel.group(scene.size) == wait.group), None)
+            gone = [peer for peer in wait.needs if group and scene.has_left(peer, group)]
+            # NCCL can buffer a send that nobody receives, and a receive from anyone needs only one sender.
+            sure = wait.call.op == "recv" or (wait.call.op == "send" and wait.group.backend == "gloo")
+            sure = sure and len(gone) == len(wait.needs)
+        if gone and sure and (snapshot.ending is None or snapshot.ending.failed):
+            found.append(replace(wait, needs=tuple(gone)))
+    return tuple(found)
+
+
+def _finished(scene: Scene, rank: int) -> bool:
+    ending = scene.ranks[rank].ending
+    return ending is not None and not ending.failed and not ending.knock_on
+
+
+def _lasting_waits(scene: Scene, waits: Mapping[int, Wait], after_s: float) -> tuple[Cycle | None, Stall | None]:
+    waiting = {rank: wait for rank, wait in waits.items() if _is_waiting(scene.ranks[rank], wait)}
+    gave_up = any(is_peer_trouble(getattr(scene.ranks[rank].ending, "error", None)) for rank in waiting)
+    lasting = {rank: wait for rank, wait in waiting.items() if gave_up or scene.ranks[rank].quiet_s >= after_s}
+    if not lasting:
+        return None, None
+    seconds = max(_waited_s(scene.ranks[rank], wait) for rank, wait in lasting.items())
+    needed = {rank for needs in {wait.needs for wait in waiting.values()} for rank in needs}
+    members = {rank for group in {wait.group for wait in lasting.values()} for rank in group.members}
+    stopped = {rank for rank in members if rank in scene.ranks and scene.ranks[rank].now.activity == "stopped"}
+    late = sorted(rank for rank in (needed | stopped) - waiting.keys() if not _finished(scene, rank))
+    if not late and (ring := cycle_in(waiting)):
+        return Cycle(ring, _doubt(scene, ring)), None
+    if not late and (gave_up or len(lasting) < len(waiting) or needed):
+        return None, None
+    ordered = sorted(waiting.values(), key=lambda wait: (not wait.needs or set(late).isdisjoint(wait.needs), wait.rank))
+    return None, Stall(tuple(scene.ranks[rank].now for rank in late), tuple(ordered), seconds, fatal=gave_up)
+
+
+def _waited_s(snapshot: Snapshot, wait: Wait) -> float:
+    return (snapshot.ending.at_ns - wait.call.at_ns) / 1e9 if snapshot.ending else snapshot.quiet_s
+
+
+def _is_waiting(snapshot: Snapshot, wait: Wait) -> bool:
+    if snapshot.ending:
+        return snapshot.ending.failed
+    if snapshot.now.activity == "stopped":
+        return False
+    if wait.group.backend == "nccl":  # its CPU may be far ahead, doing something of its own
+        return bool(wait.needs or _is_inside(snapshot)) and snapshot.still_s >= min(_STILL_S, snapshot.quiet_s / 2)
+    in_backward = any(track.phase == "backward" for track in snapshot.tracks.values())
+    return not (in_backward and (not wait.needs or snapshot.now.activity == "computing"))
+
+
+def _is_inside(snapshot: Snapshot) -> bool:
+    return any(track.phase == "launching" for track in snapshot.tracks.values())
+
+
+def _doubt(scene: Scene, ring: tuple[Wait, ...]) -> str:
+    for wait in ring:
+        if threads := scene.ranks[wait.rank].threads:
+            return f"another thread of {name_ranks([wait.rank])} ({threads[0]}) could still make the missing call"
+    return "the records do not prove that none of these calls can finish"
+
+
+def _states(scene: Scene, endings: Mapping[int, Ending], divergence: Divergence | None) -> dict[int, RankState]:
+    caught = telling_exceptions(scene, divergence) if divergence else {}
+    left = {}
+    if divergence:
+        group = next(channel.id for channel in by_channel(scene) if channel.group(scene.size) == divergence.group)
+        left = {rank: scene.ranks[rank].departure(group) for rank in divergence.left}
+    states = {}
+    for rank, snapshot in sorted(scene.ranks.items()):
+        destroyed = max(snapshot.destroyed.values(), key=lambda ending: ending.at_ns, default=None)
+        ending = endings.get(rank) or left.get(rank) or destroyed
+        short = snapshot.short_backward if lacks_gradients(rank, snapshot, divergence) else None
+        states[rank] = RankState(rank, snapshot.host, ending, caught.get(rank), short, snapshot.last_seen)
+    return states

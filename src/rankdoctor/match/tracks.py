@@ -1,0 +1,94 @@
+"""Finds the earliest point at which the live ranks' calls disagree."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rankdoctor.match.collectives import compare
+from rankdoctor.model.calls import Call, Divergence
+from rankdoctor.model.snapshot import ChannelId, Made, Route, Scene, Track
+
+_WIDTHS = {"64": 8, "32": 4, "16": 2, "128": 16}
+
+
+def find_divergence(scene: Scene) -> Divergence | None:
+    found = [
+        divergence
+        for channel, tracks in by_channel(scene).items()
+        for divergence in (_in_collectives(scene, channel, tracks), next(_in_transfers(scene, channel, tracks), None))
+        if divergence
+    ]
+    return min(found, key=lambda divergence: (not divergence.proven, began_ns(divergence)), default=None)
+
+
+def began_ns(divergence: Divergence) -> int:
+    """When a second side made its call, so that harm could follow."""
+    firsts = sorted(min(call.at_ns for call in side.values()) for side in divergence.sides)
+    return firsts[min(1, len(firsts) - 1)]
+
+
+def by_channel(scene: Scene) -> dict[ChannelId, dict[int, Track]]:
+    channels: dict[ChannelId, dict[int, Track]] = {}
+    for rank, snapshot in scene.ranks.items():
+        for channel, track in snapshot.tracks.items():
+            channels.setdefault(channel, {})[rank] = track
+    return channels
+
+
+def _in_collectives(scene: Scene, channel: ChannelId, tracks: dict[int, Track]) -> Divergence | None:
+    group = channel.group(scene.size)
+    gone = {rank: tracks.get(rank, Track()).count for rank in group.members if scene.has_left(rank, channel.id)}
+    for position in sorted({position for track in tracks.values() for position in track.calls}):
+        made = {
+            rank: track.calls[position]
+            for rank, track in tracks.items()
+            if position in track.calls and position <= track.settled
+        }
+        left = [rank for rank, count in gone.items() if count < position]
+        divergence = compare(group, position, {rank: one.call for rank, one in made.items()}, left)
+        if divergence is None:
+            continue
+        # A call that nobody waits for may be meant to stay unanswered.
+        needed = divergence.aspect != "missing" or any(
+            one.waited_ns or tracks[rank].inside or one.call.via for rank, one in made.items()
+        )
+        shared = any(track.shared for track in tracks.values())
+        before = {rank: _before(tracks[rank], position) for rank in made}
+        return replace(divergence, proven=needed and not shared, before=before)
+    return None
+
+
+def _before(track: Track, position: int) -> tuple[Call, ...]:
+    return tuple(made.call for at, made in sorted(track.calls.items()) if at < position)[-64:]
+
+
+def _in_transfers(scene: Scene, channel: ChannelId, tracks: dict[int, Track]) -> Iterator[Divergence]:
+    """A message that does not fit its receive. Gloo accepts a buffer that is too large, and NCCL sometimes does."""
+    if any(track.shared or _receives_from_anyone(track) for track in tracks.values()):
+        return
+    receives = {(rank, one.route, one.position): one for rank, track in tracks.items() for one in track.transfers}
+    for rank, track in tracks.items():
+        for sent in track.transfers:
+            if sent.route is None or sent.route.op != "send" or not sent.position:
+                continue
+            peer = sent.route.peer
+            received = receives.get((peer, Route("recv", rank, sent.route.tag), sent.position))
+            if received is None or _bytes(sent) == _bytes(received):
+                continue
+            if channel.backend == "gloo" and _bytes(sent) < _bytes(received):
+                continue
+            aspect = "size" if sent.call.elements != received.call.elements else "dtype"
+            sides = tuple(
+                {who: replace(one.call, size=one.call.elements)} for who, one in ((rank, sent), (peer, received))
+            )
+            group = channel.group(scene.size)
+            yield Divergence(group, sent.position, aspect, sides, proven=channel.backend == "gloo")  # type: ignore[arg-type]
+
+
+def _receives_from_anyone(track: Track) -> bool:
+    return track.posted is None or any(route.peer < 0 for route in track.posted)
+
+
+def _bytes(made: Made) -> int:
+    dtype = made.call.dtype or ""
+    width = next((width for suffix, width in _WIDTHS.items() if dtype.endswith(suffix)), 1)
+    return (made.call.elements or 0) * width

@@ -1,0 +1,140 @@
+"""One live rank at one moment, as its guard's records show it. A set of these is all that a verdict needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from rankdoctor.model.calls import Call, Group
+from rankdoctor.model.ranks import Ending, Raised, ShortBackward
+from rankdoctor.model.source import Stack
+from rankdoctor.model.waits import LateRank
+
+CPU_LANE = 0
+NO_LANE = 1
+ANY_PEER = -1
+
+
+class GroupId(NamedTuple):
+    """Which `new_group` call made a group. The default group has no name."""
+
+    generation: int
+    name: str
+    incarnation: int
+
+
+class ChannelId(NamedTuple):
+    """A group and one of its backends. Calls are ordered within a channel, not across channels."""
+
+    id: GroupId
+    members: tuple[int, ...]
+    """Empty when they are all the ranks, in order."""
+    backend: str
+
+    def group(self, size: int) -> Group:
+        return Group(self.id.name, self.members or tuple(range(size)), not self.id.name, self.backend)
+
+
+class Route(NamedTuple):
+    """Sends and receives pair up in order within one of these."""
+
+    op: str
+    peer: int
+    tag: int
+
+
+@dataclass(frozen=True)
+class Made:
+    """A call that a rank has made."""
+
+    position: int
+    """Within its channel, or within its route; 0 if unknown."""
+    call: Call
+    waited_ns: int = 0
+    lane: int = CPU_LANE
+    """The CUDA stream. A call cannot start before those that were waited for earlier on its lane have finished."""
+    route: Route | None = None
+
+
+@dataclass(frozen=True)
+class Track:
+    """One rank's calls on one channel."""
+
+    count: int = 0
+    settled: int = 0
+    """Calls up to here cannot be turned down by torch any more."""
+    calls: Mapping[int, Made] = field(default_factory=dict)
+    """The latest ones, and those at positions of interest."""
+    transfers: tuple[Made, ...] = ()
+    posted: Mapping[Route, int] | None = field(default_factory=dict)
+    """How many sends and receives there have been; None if some were missed."""
+    inside: Made | None = None
+    phase: Literal["", "launching", "waiting", "backward", "failed"] = ""
+    shared: bool = False
+    """Several threads use the group, so the order of records may not be the order of calls."""
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A call of `init_process_group` or `new_group`."""
+
+    members: tuple[int, ...]
+    call: Call
+    blocks: bool
+    """It cannot return before every member has made it."""
+    state: Literal["inside", "done", "failed"]
+
+
+@dataclass(frozen=True)
+class Caught:
+    error: Raised
+    handling: bool
+    """The rank made a collective call, or destroyed its groups, while it handled the exception."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    rank: int
+    host: str
+    now: LateRank
+    """What it is doing, should it turn out to be late."""
+    quiet_s: float = 0.0
+    """Since its last call."""
+    still_s: float = 0.0
+    """Since its main thread was seen to move."""
+    threads: tuple[str, ...] | None = None
+    """Its other threads that could make calls; None if it has not been sampled since it went quiet."""
+    trusted: bool = True
+    """Its guard is on, so a call without a record was not made."""
+    tracks: Mapping[ChannelId, Track] = field(default_factory=dict)
+    definitions: Mapping[GroupId, Definition] = field(default_factory=dict)
+    destroyed: Mapping[GroupId, Ending] = field(default_factory=dict)
+    ending: Ending | None = None
+    caught: tuple[Caught, ...] = ()
+    short_backward: ShortBackward | None = None
+    last_seen: Stack = ()
+
+    def departure(self, group: GroupId) -> Ending | None:
+        """How it left a group of its own free will, if it has."""
+        if self.ending:
+            return None if self.ending.failed or self.ending.knock_on else self.ending
+        return self.destroyed.get(group) or self.destroyed.get(GroupId(group.generation, "", 0))
+
+
+@dataclass(frozen=True)
+class Scene:
+    """The ranks of one attempt that can be seen."""
+
+    size: int
+    ranks: Mapping[int, Snapshot]
+    fixed_roster: bool = True
+    """A launcher started the ranks together, so no new process can take the place of one that has ended."""
+
+    def trusted(self, rank: int) -> Snapshot | None:
+        snapshot = self.ranks.get(rank)
+        return snapshot if snapshot and snapshot.trusted else None
+
+    def has_left(self, rank: int, group: GroupId) -> bool:
+        snapshot = self.trusted(rank)
+        if snapshot is None or snapshot.departure(group) is None:
+            return False
+        return self.fixed_roster or GroupId(group.generation, "", 0) in snapshot.definitions

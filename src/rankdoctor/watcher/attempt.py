@@ -1,0 +1,210 @@
+"""The ranks that were started together and talk to each other."""
+
+import signal
+import socket
+import time
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+from rankdoctor.model.calls import Call, Crossing
+from rankdoctor.model.ranks import Ending, ShortBackward
+from rankdoctor.model.snapshot import Caught, ChannelId, Definition, GroupId, Scene, Snapshot, Track
+from rankdoctor.model.source import Stack
+from rankdoctor.model.text import count_of, name_ranks
+from rankdoctor.model.waits import LateRank
+from rankdoctor.watcher.channel import Channel
+from rankdoctor.watcher.endings import ending_of
+from rankdoctor.watcher.process import Position, Process
+from rankdoctor.watcher.rings import RingReader
+from rankdoctor.watcher.sites import Sites
+from rankdoctor.wire import page
+from rankdoctor.wire.journal import Event
+
+Focus = Mapping[ChannelId, Collection[int]]
+
+_ASK_FOR_STACK_AFTER_S = 3.0
+
+
+class Member:
+    """A process in its role as one rank."""
+
+    def __init__(self, rank: int, process: Process) -> None:
+        self.rank = rank
+        self.process = process
+        self.workers: list[Process] = []
+        self.definitions: dict[GroupId, Event] = {}
+        self.destroyed: dict[GroupId, Event] = {}
+        self.short: Event | None = None
+        self.events = 0
+        self.progress = -1
+        self.progress_s = 0.0
+        """When, on the watcher's clock, it last began or ended a call."""
+
+    @property
+    def has_left(self) -> bool:
+        worlds = [group for group in self.definitions if not group.name]
+        return bool(worlds) and worlds[-1] in self.destroyed
+
+
+def _group_id(event: Event) -> GroupId:
+    return GroupId(event["generation"], event["name"], event["incarnation"])
+
+
+class Attempt:
+    def __init__(self, job: str, sites: Sites) -> None:
+        self.job = job
+        self.size = 0
+        self.members: dict[int, Member] = {}
+        self.channels: dict[ChannelId, Channel] = {}
+        self.ambiguous = False
+        """Two live processes claim one rank, so calls cannot be paired."""
+        self._sites = sites
+        self._past_crossings: list[Crossing] = []
+        self._missed = 0
+
+    @property
+    def alive(self) -> bool:
+        return any(member.process.alive for member in self.members.values())
+
+    def note(self, member: Member, event: Event) -> None:
+        member.events += 1
+        kind = event["kind"]
+        if kind == "entering":
+            member.definitions[_group_id(event)] = {**event, "state": "inside"}
+        elif kind == "entered":
+            for definition in member.definitions.values():
+                if definition["state"] == "inside":
+                    definition["state"] = "failed" if event["failed"] else "done"
+        elif kind == "left":
+            world = GroupId(event["generation"], "", 0)
+            member.destroyed[world if event["everything"] else _group_id(event)] = event
+        elif kind == "short":
+            member.short = event
+
+    def attach(self, member: Member, event: Event, reader: RingReader) -> None:
+        identity = ChannelId(_group_id(event), tuple(event["members"] or ()), event["backend"])
+        if identity not in self.channels:
+            self.channels[identity] = Channel(identity, self.size, self._sites)
+        self.channels[identity].attach(member.rank, reader, event["peers"])
+
+    def follow(self, clock_s: float) -> None:
+        for channel in self.channels.values():
+            channel.follow()
+        for member in self.members.values():
+            progress = member.events + member.process.words[page.MARK_AT]
+            progress += sum(channel.progress(member.rank) for channel in self.channels.values())
+            if progress != member.progress:
+                member.progress, member.progress_s = progress, clock_s
+            elif clock_s - member.progress_s > _ASK_FOR_STACK_AFTER_S:
+                for process in (member.process, *member.workers):
+                    process.ask_for_stack()
+
+    def release_finished_channels(self) -> Iterable[str]:
+        """Let go of the channels that every member has destroyed, and give their files. Call it after a clean look."""
+        for identity, channel in list(self.channels.items()):
+            gone = {identity.id, GroupId(identity.id.generation, "", 0)}
+            members = [self.members[rank] for rank in channel.group.members if rank in self.members]
+            if all(not gone.isdisjoint(member.destroyed) for member in members):
+                self._past_crossings = [*self._past_crossings, *channel.settled_crossings()][-256:]
+                self._missed += channel.missed
+                yield from self.channels.pop(identity).paths()
+
+    def crossings(self) -> tuple[Crossing, ...]:
+        live = (crossing for channel in self.channels.values() for crossing in channel.settled_crossings())
+        return () if self.ambiguous else (*self._past_crossings, *live)
+
+    def gaps(self) -> tuple[str, ...]:
+        gaps = []
+        if unseen := set(range(self.size)) - self.members.keys():
+            gaps.append(f"nothing was seen of {name_ranks(unseen)}")
+        for rank, member in sorted(self.members.items()):
+            if member.process.words[page.OFF]:
+                reason = member.process.events.get("off", {}).get("reason", "it could not write its records")
+                gaps.append(f"the guard of rank {rank} switched itself off: {reason}")
+        if missed := self._missed + sum(channel.missed for channel in self.channels.values()):
+            gaps.append(f"{count_of(missed, 'record')} went by too fast to be compared")
+        if self.ambiguous:
+            gaps.append("two processes claimed the same rank, so their calls were not compared")
+        return tuple(gaps)
+
+    def focus(self) -> dict[ChannelId, set[int]]:
+        return {identity: channel.focus() for identity, channel in self.channels.items()}
+
+    def scene(self, clock_s: float, focus: Focus, depth: int, final: bool = False) -> Scene:
+        ranks = {rank: self._snapshot(member, clock_s, focus, depth, final) for rank, member in self.members.items()}
+        launched = self.job.startswith("spawn/") or (self.job.startswith("env/") and not self.job.endswith("/"))
+        return Scene(self.size, ranks, fixed_roster=launched)
+
+    def _snapshot(self, member: Member, clock_s: float, focus: Focus, depth: int, final: bool) -> Snapshot:
+        process, sites = member.process, self._sites
+        quiet_s = clock_s - member.progress_s
+        aborted = process.exit_code == -signal.SIGABRT
+        tracks = {
+            identity: channel.track(member.rank, focus.get(identity, ()), depth, quiet_s, aborted)
+            for identity, channel in self.channels.items()
+            if member.rank in channel.members and not self.ambiguous
+        }
+        position = process.position(_last_call(tracks.values()))
+        ending = ending_of(process, sites, position.stack, final)
+        if ending:
+            ending = replace(
+                ending, inside=next((track.inside.call for track in tracks.values() if track.inside), None)
+            )
+        sample, now_ns = process.sample(), time.monotonic_ns()
+        sampled = sample is not None and now_ns - sample["at"] < max(quiet_s, 0.1) * 1e9 and position.current
+        short = member.short
+        return Snapshot(
+            rank=member.rank,
+            host=socket.gethostname(),
+            now=self._doing(member, position, quiet_s),
+            quiet_s=quiet_s,
+            still_s=min(quiet_s, (now_ns - sample["moved_at"]) / 1e9) if sample else quiet_s,
+            threads=tuple(sample["threads"]) if sample and sampled else None,
+            trusted=not process.words[page.OFF] and not self.ambiguous,
+            tracks=tracks,
+            definitions={}
+            if self.ambiguous
+            else {group: self._definition(one) for group, one in member.definitions.items()},
+            destroyed={
+                group: Ending("finished", stack=sites.stack(event["site"]), exact=True, at_ns=event["at"])
+                for group, event in member.destroyed.items()
+            },
+            ending=ending,
+            caught=tuple(Caught(sites.raised(event, event["at"]), event["handling"]) for event in process.caught),
+            short_backward=ShortBackward(sites.stack(short["site"]), tuple(short["parameters"]), short["step"])
+            if short
+            else None,
+            last_seen=position.stack,
+        )
+
+    def _definition(self, event: Event) -> Definition:
+        call = Call(event["op"], stack=self._sites.stack(event["site"]), at_ns=event["at"])
+        return Definition(tuple(event["members"] or ()), call, event["blocks"], event["state"])
+
+    def _doing(self, member: Member, position: Position, quiet_s: float) -> LateRank:
+        process = member.process
+        activity = process.activity(position.stack)
+        workers: dict[int, Stack] = {}
+        progressing = activity == "computing" or process.is_moving() or quiet_s < _ASK_FOR_STACK_AFTER_S
+        for worker in member.workers if position.in_loader and position.current else ():
+            sample = worker.sample()
+            if (sample and sample["frames"]) or worker.holds_gil or worker.stopped:
+                workers[worker.pid] = stack = worker.position().stack
+                progressing = progressing or worker.activity(stack) == "computing"
+        return LateRank(
+            member.rank,
+            activity,
+            progressing and activity != "stopped",
+            position.stack,
+            position.current,
+            process.holds_gil,
+            joined=bool(member.definitions),
+            workers=workers,
+            pid=process.pid,
+        )
+
+
+def _last_call(tracks: Iterable[Track]) -> Position | None:
+    calls = [made.call for track in tracks for made in (*track.calls.values(), *track.transfers)]
+    last = max(calls, key=lambda call: call.at_ns, default=None)
+    return Position(last.stack, last.at_ns) if last else None

@@ -1,0 +1,53 @@
+"""What Linux tells about a process without ptrace."""
+
+import contextlib
+import ctypes
+import os
+from typing import NamedTuple
+
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Stat(NamedTuple):
+    state: str
+    cpu_s: float
+    started: int
+    """In ticks since boot; tells a process from a later one with its id."""
+    wait_status: int
+
+
+def stat(pid: int, main_thread: bool = False) -> Stat | None:
+    """Read directly: this runs for every rank ten times a second, and psutil has no exit status of a zombie."""
+    try:
+        with open(f"/proc/{pid}/task/{pid}/stat" if main_thread else f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read().rpartition(b")")[2].split()
+        cpu_s = (int(fields[11]) + int(fields[12])) / _TICKS_PER_S
+        return Stat(fields[0].decode(), cpu_s, int(fields[19]), int(fields[49]) if len(fields) > 49 else 0)
+    except (OSError, IndexError):
+        return None
+
+
+def has_signal(pid: int, field: str, number: int) -> bool:
+    """`field` is a mask in /proc/PID/status: `SigCgt` (handled), `SigIgn` (ignored) or `ShdPnd` (pending)."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as file:
+        for line in file:
+            if line.startswith(field):
+                return bool(int(line.split()[1], 16) >> (number - 1) & 1)
+    return False
+
+
+def is_sleeping(pid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/wchan") as file:
+        return "nanosleep" in file.read()
+    return False
+
+
+def signal_thread(pid: int, thread: int, number: int) -> None:
+    with contextlib.suppress(AttributeError):  # glibc has tgkill from 2.30
+        ctypes.CDLL(None).tgkill(pid, thread, number)
+
+
+def adopt_orphans() -> None:
+    """Make this process the parent of the job's orphans, so that they can be found and are known to be ours."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

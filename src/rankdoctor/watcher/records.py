@@ -1,0 +1,134 @@
+"""Follows a job's scratch folder, and sorts its processes into attempts."""
+
+import contextlib
+import os
+
+from rankdoctor.watcher.attempt import Attempt, Member
+from rankdoctor.watcher.process import Process
+from rankdoctor.watcher.rings import RingReader
+from rankdoctor.watcher.sites import Sites
+from rankdoctor.wire import journal, names
+from rankdoctor.wire.journal import Event
+
+_WORKER_CHECK_EVERY_S = 0.5
+
+
+class Records:
+    def __init__(self, folder: str) -> None:
+        self.attempts: list[Attempt] = []
+        self.damaged = 0
+        """Events and files that could not be read. Once there is one, a missing record proves nothing."""
+        self._folder = folder
+        self._journal = journal.Tail(names.journal_path(folder))
+        self._sites = Sites()
+        self._processes: dict[str, Process] = {}
+        self._by_pid: dict[int, Process] = {}
+        self._roles: dict[str, tuple[Attempt, Member]] = {}
+        self._workers_due_s = 0.0
+
+    def follow(self, clock_s: float) -> None:
+        check_workers = clock_s >= self._workers_due_s
+        self._workers_due_s = clock_s + _WORKER_CHECK_EVERY_S if check_workers else self._workers_due_s
+        for process in list(self._processes.values()):
+            if process.alive and (process.owner is None or check_workers):
+                process.check(clock_s)
+            if not process.alive and process.owner is not None:
+                self._forget(process)
+        for event in self._journal.read():
+            try:
+                self._apply(event, clock_s)
+            except (OSError, ValueError, LookupError, TypeError):
+                self.damaged += event.get("kind") != "worker"
+        for attempt in self.attempts:
+            attempt.ambiguous = attempt.ambiguous or bool(self.damaged)
+            attempt.follow(clock_s)
+
+    def note_exit(self, pid: int, code: int) -> None:
+        if process := self._by_pid.get(pid):
+            process.exit_code = code
+
+    def release(self, attempt: Attempt) -> None:
+        """Forget an attempt that is over."""
+        self.attempts.remove(attempt)
+        self.remove_files([path for channel in attempt.channels.values() for path in channel.paths()])
+        for member in attempt.members.values():
+            self._forget(member.process)
+
+    def remove_files(self, paths: list[str]) -> None:
+        for path in paths:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+    def _forget(self, process: Process) -> None:
+        process.remove_files()
+        self._processes.pop(process.name, None)
+        self._roles.pop(process.name, None)
+        if self._by_pid.get(process.pid) is process:
+            del self._by_pid[process.pid]
+        for _, member in self._roles.values():
+            member.workers = [worker for worker in member.workers if worker is not process]
+
+    def _apply(self, event: Event, clock_s: float) -> None:
+        kind = event["kind"]
+        if kind == "site":
+            self._sites.define(event)
+        elif kind == "model":
+            self._sites.models[event["checksum"]] = tuple((name, tuple(shape)) for name, shape in event["parameters"])
+        elif kind in ("rank", "worker"):
+            self._add(Process(self._folder, event, self._sites), clock_s)
+        elif kind == "reaped":
+            self.note_exit(event["pid"], event["code"])
+        elif kind == "signalled":
+            if target := self._by_pid.get(event["pid"]):
+                target.signals = [*target.signals[:16], event]
+        elif process := self._processes.get(event["process"]):
+            self._apply_own(process, event)
+
+    def _add(self, process: Process, clock_s: float) -> None:
+        process.check(clock_s)
+        self._processes[process.name] = self._by_pid[process.pid] = process
+        for _, member in self._roles.values():
+            if member.process.pid == process.owner:
+                member.workers.append(process)
+
+    def _apply_own(self, process: Process, event: Event) -> None:
+        kind = event["kind"]
+        if kind == "claim":
+            self._place(process, event["job"], event["rank"], event["size"])
+        elif kind == "caught":
+            process.caught.append(event)
+        elif kind in ("raised", "exit", "end", "off", "left"):
+            keeps = kind == "exit" and process.events.get(kind, {}).get("final")
+            process.events[kind] = process.events[kind] if keeps else event
+        if process.name in self._roles:
+            attempt, member = self._roles[process.name]
+            if kind == "ring":
+                attempt.attach(member, event, RingReader(names.ring_path(self._folder, process.name, event["number"])))
+            elif kind in ("entering", "entered", "left", "short"):
+                attempt.note(member, event)
+
+    def _place(self, process: Process, job: str, rank: int, size: int) -> None:
+        before = self._roles.get(process.name)
+        if before and not before[1].definitions and (before[0].job, before[1].rank) != (job, rank):
+            del before[0].members[before[1].rank]  # it was only a guess
+        attempt = next((known for known in self.attempts if self._fits(known, process, job, rank, size)), None)
+        if attempt is None:
+            attempt = Attempt(job, self._sites)
+            self.attempts.append(attempt)
+        holder = attempt.members.get(rank)
+        if holder is None or holder.process is not process:
+            if holder and holder.definitions:
+                attempt.ambiguous = True
+            attempt.members[rank] = Member(rank, process)
+        attempt.size = size or attempt.size
+        self._roles[process.name] = attempt, attempt.members[rank]
+
+    def _fits(self, attempt: Attempt, process: Process, job: str, rank: int, size: int) -> bool:
+        if attempt.job != job or (size and attempt.size not in (0, size)):
+            return False
+        holder = attempt.members.get(rank)
+        if holder is None:
+            ends = [member.process.dead_ns or process.started_ns for member in attempt.members.values()]
+            return max(ends, default=process.started_ns) >= process.started_ns
+        # A holder that never called init_process_group was a wrapper around this process.
+        return holder.process is process or (holder.process.alive and not holder.has_left)

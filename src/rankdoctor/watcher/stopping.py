@@ -1,0 +1,93 @@
+"""Ends a job's processes and removes what they leave behind. Only processes of this job are ever signalled."""
+
+import contextlib
+import os
+import re
+import signal
+import time
+from collections.abc import Collection, Iterable
+
+import psutil
+
+from rankdoctor.watcher import linux
+from rankdoctor.watcher.process import Process
+
+_HANDLER_START_S = 2.0
+_OWN_EXIT_S = 1.0
+_LEFTOVER_GRACE_S = 2.0
+_SHARED_MEMORY = re.compile(r"/dev/shm/(?:nccl-\w+|torch_\d+_\w+)$", re.MULTILINE)
+
+
+class Stopper:
+    def __init__(self, grace_s: float) -> None:
+        self._grace_s = grace_s
+        self._told: dict[Process, tuple[psutil.Process, float, int, bool]] = {}
+        self._descendants: set[psutil.Process] = set()
+        self._shared_memory: set[str] = set()
+
+    def stop(self, ranks: Iterable[Process], blocked: Collection[Process]) -> None:
+        """Send SIGTERM. `blocked`: the ranks that are waiting in a call."""
+        handles = {}
+        for process in ranks:
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.alive and process not in self._told:
+                    handles[process] = psutil.Process(process.pid)
+                    self._descendants.update(handles[process].children(recursive=True))
+                    with open(f"/proc/{process.pid}/maps", errors="replace") as maps:
+                        self._shared_memory.update(_SHARED_MEMORY.findall(maps.read()))
+        for process, handle in handles.items():
+            self._told[process] = (handle, time.monotonic(), time.monotonic_ns(), process in blocked)
+            with contextlib.suppress(psutil.Error):
+                handle.terminate()
+
+    def tick(self) -> None:
+        for process, (handle, told_s, told_ns, blocked) in list(self._told.items()):
+            waited_s = time.monotonic() - told_s
+            if not process.alive:
+                del self._told[process]
+            elif waited_s >= self._grace_s or _cannot_react(process, waited_s, told_ns, blocked):
+                with contextlib.suppress(psutil.Error):
+                    handle.kill()
+
+    def sweep(self, rank_pids: Collection[int]) -> None:
+        """After a failed job: end what its ranks left running, but not a daemon that has made a session of its own."""
+        sessions = {os.getsid(0), *rank_pids}
+        leftovers = {process for process in self._descendants if process.is_running()}
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(OSError):
+                if process.pid in rank_pids or os.getsid(process.pid) in sessions:
+                    leftovers.add(process)
+        # torch's and multiprocessing's helpers remove their shared memory and exit once the ranks are gone.
+        _, alive = psutil.wait_procs(leftovers, _OWN_EXIT_S)
+        for end in (psutil.Process.terminate, psutil.Process.kill):
+            for process in alive:
+                with contextlib.suppress(psutil.Error):
+                    end(process)
+            is_rank = any(process.pid in rank_pids for process in alive) and end is psutil.Process.terminate
+            handled = is_rank and any(linux.has_signal(process.pid, "SigCgt", signal.SIGTERM) for process in alive)
+            _, alive = psutil.wait_procs(
+                alive, self._grace_s if handled else min(self._grace_s, _LEFTOVER_GRACE_S) + 0.1
+            )
+        for path in self._shared_memory:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+def kill_if_stopped_and_told(process: Process) -> None:
+    """A stopped rank cannot act on the signal that its launcher sent it, and would hold up the end of the job."""
+    if process.stopped and any(
+        linux.has_signal(process.pid, "ShdPnd", number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    ):
+        with contextlib.suppress(OSError):
+            os.kill(process.pid, signal.SIGKILL)
+
+
+def _cannot_react(process: Process, waited_s: float, told_ns: int, blocked: bool) -> bool:
+    if process.stopped or linux.has_signal(process.pid, "SigIgn", signal.SIGTERM):
+        return True
+    if waited_s < _HANDLER_START_S:
+        return False
+    # A Python handler runs only when the main thread comes back to the interpreter.
+    sample = process.sample()
+    unmoved = sample is not None and sample["handles_sigterm"] and sample["moved_at"] < told_ns < sample["at"]
+    return (blocked and unmoved) or process.gil_held_since_before(told_ns)

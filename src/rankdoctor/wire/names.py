@@ -1,0 +1,39 @@
+"""The environment variables and file names through which the guard and the watcher find each other.
+
+Records live in a private scratch folder for one job, and are only ever read by the release that wrote them.
+"""
+
+import os
+
+FOLDER_ENV = "RANKDOCTOR_RECORDS"
+MACHINE_ENV = "RANKDOCTOR_MACHINE"
+SHARE_GPU_ENV = "RANKDOCTOR_SHARE_GPU"
+OWNER_ENV = "RANKDOCTOR_OWNER"
+"""`pid:rank` of the rank that a process descends from, so that its helpers are not taken for ranks."""
+
+
+def machine() -> str:
+    """Equal in two processes only if a process id means the same to both."""
+    return f"{os.uname().nodename}/{os.readlink('/proc/self/ns/pid')}"
+
+
+def journal_path(folder: str) -> str:
+    return os.path.join(folder, "journal")
+
+
+def page_path(folder: str, process: str) -> str:
+    return os.path.join(folder, f"{process}.page")
+
+
+def stacks_path(folder: str, process: str) -> str:
+    """Where faulthandler writes, on a crash or on request."""
+    return os.path.join(folder, f"{process}.stacks")
+
+
+def ring_path(folder: str, process: str, number: int) -> str:
+    return os.path.join(folder, f"{process}.{number}.ring")
+
+
+def refusal_path(folder: str) -> str:
+    """Exists if the launcher turned down its arguments and started nothing."""
+    return os.path.join(folder, "refused")

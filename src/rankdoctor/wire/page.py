@@ -1,0 +1,36 @@
+"""A page holds one process's latest state: a few 64-bit words, then a sample of its main thread as JSON."""
+
+import json
+import mmap
+import zlib
+from typing import Any
+
+BYTES = 16384
+
+BEAT = 0  # when the guard's thread last ran; stale while the GIL is held or the process is stopped
+DUMP_THREAD = 1  # the thread that may be sent DUMP_SIGNAL; 0 when the script has taken that signal
+MARK_SITE = 2  # the latest forward, backward or set-up call
+MARK_AT = 3
+MOVES = 4  # how often a sample found the main thread somewhere new
+OFF = 5  # 1 once the guard has switched itself off: a missing record then proves nothing
+_LENGTH = 6
+_CHECKSUM = 7
+_TEXT_AT = 64
+
+DUMP_SIGNAL = 23  # SIGURG: ignored by default, so it is harmless even if our handler is gone
+
+
+def write_sample(page: mmap.mmap, words: memoryview, sample: dict[str, Any]) -> None:
+    text = json.dumps(sample).encode()
+    if len(text) <= BYTES - _TEXT_AT:
+        page[_TEXT_AT : _TEXT_AT + len(text)] = text
+        words[_LENGTH], words[_CHECKSUM] = len(text), zlib.crc32(text)
+
+
+def read_sample(page: mmap.mmap, words: memoryview) -> dict[str, Any] | None:
+    """None when there is no sample, or when it is being written."""
+    text = page[_TEXT_AT : _TEXT_AT + min(words[_LENGTH], BYTES)]
+    if not text or zlib.crc32(text) != words[_CHECKSUM]:
+        return None
+    sample: dict[str, Any] = json.loads(text)
+    return sample
