@@ -64,7 +64,9 @@ def locate(ranks: Iterable[int], stack: Stack, note: str, depth: int = 1) -> Ite
     """The innermost line with `note`, then up to `depth - 1` of its callers."""
     who = tuple(sorted(ranks))
     for index, frame in enumerate(stack[:depth]):
-        yield Location(frame.file, frame.line, who, frame.code, "called from here" if index else note)
+        is_entry_point = frame.function == "<module>" and not frame.blocks and frame.code.endswith("main()")
+        if not (index and is_entry_point):
+            yield Location(frame.file, frame.line, who, frame.code, "called from here" if index else note)
 
 
 def merged(locations: Iterable[Location]) -> tuple[Location, ...]:

@@ -89,7 +89,8 @@ def unfinished_loop(evidence: Evidence, divergence: Divergence) -> Fork | None:
     for inside, past in ((one, other), (other, one)):
         if not _repeats(divergence, inside.ranks[0]):
             continue
-        if any(fork.block.kind in ("if", "else") and fork.reached_by == past.ranks for fork in found):
+        tested = any(fork.block.kind in ("if", "else") and fork.reached_by == past.ranks for fork in found)
+        if tested and past.ranks != divergence.left:
             continue
         loops = [fork for fork in found if fork.block.kind == "loop" and fork.reached_by == inside.ranks]
         in_another = any(fork.block.kind == "loop" and fork.reached_by == past.ranks for fork in found)
@@ -137,7 +138,9 @@ def kind_of(evidence: Evidence) -> Kind | None:
 
 def _kind_of_missing(evidence: Evidence, divergence: Divergence) -> Kind:
     found = forks(*paths(evidence, divergence))
-    if any(fork.reached_by == divergence.left and fork.block.kind in ("if", "else", "loop") for fork in found):
+    own = [fork.block for fork in found if fork.reached_by == divergence.left and not fork.is_jump]
+    called_exit = (ending := evidence.rank(divergence.left[0]).ending) and ending.kind == "exit"
+    if any(block.by_rank or block.kind == "loop" or (called_exit and block.kind != "try") for block in own):
         return "exited"
     if unfinished_loop(evidence, divergence):
         return "uneven"

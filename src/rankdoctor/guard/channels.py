@@ -5,15 +5,16 @@ as DDP's gradient reductions are, and gets a record of its own, so that position
 """
 
 import itertools
-import sys
 from _thread import get_ident
 from collections.abc import Callable
+from sys import _getframe, exc_info
 from time import monotonic_ns
 from typing import Any
 
 from ..wire import mapped, names, ring
 from ..wire.ring import (
     COUNT,
+    FIRST_STREAM,
     HEADER_WORDS,
     LAUNCHING,
     LOW_HALF,
@@ -23,6 +24,7 @@ from ..wire.ring import (
 )
 from . import errors
 from .recorder import recorder
+from .signatures import Description
 from .sites import site_of
 
 _MOST_OPEN_RINGS = 128
@@ -31,6 +33,10 @@ _MOST_PEER_TAGS = 4096
 
 _pack, _pack_span = ring.SLOT.pack_into, ring.SPAN.pack_into
 _numbers = itertools.count()
+
+
+Token = tuple["Channel", "Ring", int, int, int]
+"""A recorded call: its channel, ring, position, first word and time."""
 
 
 class Ring:
@@ -49,7 +55,7 @@ class Ring:
     def append(self, signature: int, size: int, site: int, at: int, waited: int, lane: int, elements: int) -> int:
         position = self.count = self.count + 1
         offset = (HEADER_WORDS + position % SLOTS * SLOT_WORDS) * 8
-        stamp = (recorder.steps & LOW_HALF) << 32 | position & LOW_HALF
+        stamp = recorder.step_bits | position & LOW_HALF
         _pack(self.memory, offset, signature, size, site, at, waited, lane, elements, stamp)
         self.words[COUNT] = position
         return position
@@ -66,12 +72,11 @@ class Channel:
         self,
         identity: dict[str, Any],
         sequence: Callable[[], int],
-        lane: Callable[[], int] | None,
         in_autograd: Callable[[], bool],
     ) -> None:
         self.sequence = sequence
-        self.lane = lane
-        """Gives the current CUDA stream; None where calls block the CPU instead."""
+        self.stream: Callable[[], int] | None = None
+        """Gives the current CUDA stream's handle; None where calls block the CPU instead."""
         self.calls: Ring | None = None
         self.transfers: Ring | None = None
         self.accounted = 0
@@ -88,23 +93,29 @@ class Channel:
             self.calls = Ring(self._identity, peers=False)
         return self.calls
 
-    def begin(self, signature: int, size: int, elements: int, transfer: bool) -> tuple[Ring, int]:
-        """Record a call that is about to be made. This runs for every collective, so it avoids further calls."""
+    def begin(self, description: Description, transfer: bool, depth: int) -> Token:
+        """Record a call that is about to be made, `depth` frames up. It runs for every collective, so it is flat."""
+        signature, size, elements, _ = description
         calls = self.calls or self.open_calls()
         at_home = get_ident() == recorder.home_thread
         outer = 0 if at_home else self._from_other_thread(calls)
         if self.sequence() != self.accounted:
             self.catch_up()
-        if sys.exc_info()[1] is not None:
-            errors.note_caught(sys.exc_info()[1] or Exception(), handling=True)
+        if (handling := exc_info()[1]) is not None:
+            errors.note_caught(handling, handling=True)
         self.busy = True
         if transfer:
             calls, size = self._transfer(signature, size)
-        lane = self.lane() if self.lane else 0
-        position = calls.append(signature, size, site_of(sys._getframe(2), outer), monotonic_ns(), 0, lane, elements)
+        lane = self.stream() + FIRST_STREAM if self.stream else 0
+        site, words = site_of(_getframe(depth), outer), calls.words
+        position = calls.count = calls.count + 1
+        word = HEADER_WORDS + position % SLOTS * SLOT_WORDS
+        stamp = recorder.step_bits | position & LOW_HALF
+        _pack(words, word * 8, signature, size, site, now := monotonic_ns(), 0, lane, elements, stamp)
+        words[COUNT] = position
         if at_home or outer:
-            calls.words[STATE] = position * 4 + LAUNCHING
-        return calls, position
+            words[STATE] = position * 4 + LAUNCHING
+        return self, calls, position, word, now
 
     def resume(self) -> bool:
         """Account for a call that has returned or raised. False if torch did not count it."""
@@ -121,21 +132,28 @@ class Channel:
     def _transfer(self, signature: int, tag: int) -> tuple[Ring, int]:
         if self.transfers is None:
             self.transfers = Ring(self._identity, peers=True)
-        tag = 0 if self.lane else tag & LOW_HALF  # NCCL ignores tags
+        tag = 0 if self.stream else tag & LOW_HALF  # NCCL ignores tags
         key = (signature & 0xFF | signature >> ring.ROOT_SHIFT << 8, tag)
         if key not in self._transfer_counts and len(self._transfer_counts) >= _MOST_PEER_TAGS:
             return self.transfers, ring.ANY_SIZE
         ordinal = self._transfer_counts[key] = self._transfer_counts.get(key, 0) + 1
         return self.transfers, tag << 32 | ordinal if ordinal < LOW_HALF else ring.ANY_SIZE
 
-    def open_span(self, signature: int, site: int, at_ns: int) -> None:
+    def open_span(self, signature: int, site: int, at_ns: int, due: bool) -> None:
         """Until `close_span`, hidden calls are known to be of this kind and to come from this site."""
         calls = self.calls or self.open_calls()
         if self.sequence() != self.accounted:
             self.catch_up()
         self._span = (signature, site)
         _pack_span(
-            calls.memory, ring.SPAN_SIGNATURE * 8, signature, site, self.gradient_elements, recorder.steps, at_ns
+            calls.memory,
+            ring.SPAN_SIGNATURE * 8,
+            signature,
+            site,
+            self.gradient_elements,
+            recorder.step_bits,
+            due,
+            at_ns,
         )
 
     def close_span(self) -> None:
@@ -151,7 +169,7 @@ class Channel:
         if hidden > 0 and not self.busy:
             self.busy = True
             calls, (signature, site), now = self.calls or self.open_calls(), self._span, monotonic_ns()
-            lane = self.lane() if self.lane and waited else ring.MIXED_LANE if self.lane else 0
+            lane = 0 if not self.stream else self.stream() + FIRST_STREAM if waited else ring.MIXED_LANE
             # They were issued some time after the span began; the earliest such time claims no order that is false.
             issued = calls.words[ring.SPAN_AT] or now
             calls.count += max(0, hidden - SLOTS)

@@ -26,7 +26,8 @@ class Recorder:
         self.words = memoryview(bytearray(64)).cast("Q")
         self.home_thread = get_ident()
         """The thread that set up torch.distributed."""
-        self.steps = 0
+        self.step_bits = 0
+        """How many DDP training forwards have begun, times 2**32, as a record's stamp holds it."""
         self.backward_site = 0
 
     @property

@@ -4,6 +4,7 @@ Each describer takes the arguments of the torch function that it stands for, and
 rank's own number of elements, and a tensor that tells the device.
 """
 
+import functools
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ Description = tuple[int, int, int, Any]
 Describer = Callable[..., Description]
 
 _ALL_REDUCE, _BROADCAST, _ALL_GATHER = OP["all_reduce"], OP["broadcast"], OP["all_gather"]
+_REDUCE_SCATTER = OP["reduce_scatter"]
+_SEQUENCES = (list, tuple)
 _SUM = REDUCTIONS.index("SUM") << REDUCTION_SHIFT
 
 
@@ -29,6 +32,7 @@ _reduction_bits: dict[int, int] = {}
 """By the hash of a ReduceOp, which is its number and is the cheapest thing to read from it."""
 
 
+@functools.lru_cache(maxsize=64)
 def _named_reduction(name: str) -> int:
     name = name.upper()
     return REDUCTIONS.index(name) << REDUCTION_SHIFT if name in REDUCTIONS else 0
@@ -49,7 +53,7 @@ def _root(options: Any) -> int:
 
 
 def _flat(tensors: Any) -> list[Any]:
-    if isinstance(tensors, list | tuple):
+    if isinstance(tensors, _SEQUENCES):
         return [tensor for item in tensors for tensor in _flat(item)]
     return [tensors]
 
@@ -65,11 +69,21 @@ def _of(op: int, tensors: Any, size: int | None = None) -> Description:
 
 
 def _total(tensors: Any) -> int:
-    return sum(tensor.numel() for tensor in _flat(tensors))
+    return sum([tensor.numel() for tensor in _flat(tensors)])
 
 
 def all_reduce(tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Description:
-    return _of(_ALL_REDUCE | _reduction(op if opts is None else opts), tensors)
+    try:  # the commonest call of all, spelt out
+        (tensor,) = tensors.copy()
+        elements = tensor.numel()
+        return (
+            _ALL_REDUCE | _reduction_bits[hash(opts.reduceOp)] | _dtype_bits[tensor.dtype],
+            elements,
+            elements,
+            tensor,
+        )
+    except (AttributeError, KeyError, ValueError):
+        return _of(_ALL_REDUCE | _reduction(op if opts is None else opts), tensors)
 
 
 def broadcast(tensors: Any, opts: Any = None, timeout: Any = None, root: Any = None) -> Description:
@@ -90,7 +104,7 @@ def all_gather_single(output: Any, source: Any, opts: Any = None) -> Description
 
 
 def reduce_scatter(outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Description:
-    return _of(OP["reduce_scatter"] | _reduction(opts), [inputs])
+    return _of(_REDUCE_SCATTER | _reduction(opts), [inputs])
 
 
 def _rooted(op: str, own: Any, listed: Any, opts: Any) -> Description:
@@ -162,7 +176,7 @@ def functional_all_gather(tensors: Any, group_size: int, _group: Any, out: Any =
 
 
 def functional_reduce_scatter(tensors: Any, op: str, _size: int, _group: Any, out: Any = None) -> Description:
-    return _of(OP["reduce_scatter"] | _named_reduction(op), [tensors])
+    return _of(_REDUCE_SCATTER | _named_reduction(op), [tensors])
 
 
 def functional_all_to_all(tensor: Any, *_rest: Any) -> Description:

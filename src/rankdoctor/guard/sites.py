@@ -8,7 +8,6 @@ from types import CodeType, FrameType
 from ..wire.frames import RawFrame, summarise
 from .recorder import recorder
 
-_DEEPEST = range(96)
 _MOST_PATHS = 20_000
 
 _site_of_path: dict[tuple[int, ...], int] = {}
@@ -21,9 +20,7 @@ def site_of(start: FrameType | None, outer: int = 0) -> int:
     """The site of a frame. `outer` supplies the callers for autograd's threads, whose stacks lack the user's frames."""
     steps = [outer]
     frame = start
-    for _ in _DEEPEST:
-        if frame is None:
-            break
+    while frame is not None:
         steps.append(id(frame.f_code) + frame.f_lasti)
         frame = frame.f_back
     path = tuple(steps)

@@ -6,12 +6,12 @@ from time import monotonic_ns
 from typing import Any
 
 from ..wire import ring
-from ..wire.ring import FAILED, HEADER_WORDS, SLOT_WORDS, SLOTS, STATE, WAITED, WAITING
+from ..wire.ring import FAILED, SLOTS, STATE, WAITED, WAITING
 from . import errors, signatures
-from .channels import Channel, Ring
+from .channels import Channel, Ring, Token
 from .recorder import recorder
 from .signatures import Describer
-from .torch_groups import adopt, groups
+from .torch_groups import Group, adopt, groups
 from .wrapping import Function, hide_frame, replace
 
 _COLLECTIVES: dict[str, Describer] = {
@@ -46,8 +46,6 @@ _TRANSFERS: dict[str, Describer] = {
 }
 _MOST_PENDING = 4096
 
-Token = tuple[Channel, Ring, int]
-
 _pending: dict[int, list[Token]] = {}
 """The calls behind each Work object that nobody has waited for yet, by its id."""
 _batch: list[Token] = []
@@ -69,7 +67,7 @@ def recording(original: Function, describe: Describer, transfer: bool = False) -
     """Wrap a function whose first argument is a process group. The call itself stays outside our error handling."""
 
     def call(process_group: Any = None, /, *args: Any, **kwargs: Any) -> Any:
-        token = begin(id(process_group), process_group, describe, args, kwargs, transfer)
+        token = begin(groups.get(id(process_group)), process_group, describe, args, kwargs, transfer)
         try:
             work = original(process_group, *args, **kwargs)
         except BaseException as error:
@@ -84,20 +82,18 @@ def recording(original: Function, describe: Describer, transfer: bool = False) -
     return call
 
 
-def begin(key: Any, group_or_name: Any, describe: Describer, args: Any, kwargs: Any, transfer: bool) -> Token | None:
+def begin(group: Group | None, given: Any, describe: Describer, args: Any, kwargs: Any, transfer: bool) -> Token | None:
+    """`given` is the process group, or its name, as the caller gave it."""
     try:
-        group = groups.get(key) or adopt(group_or_name)
+        group = group or adopt(given)
         if group is None:
             return None
         try:
-            signature, size, elements, tensor = describe(*args, **kwargs)
+            description = describe(*args, **kwargs)
         except (TypeError, AttributeError, IndexError, ValueError):
             return None  # Either torch rejects these arguments too, or the call is counted as a hidden one.
-        channel = group.only or group.channel_for(tensor)
-        if channel is None:
-            return None
-        calls, position = channel.begin(signature, size, elements, transfer)
-        return channel, calls, position
+        channel = group.only or group.channel_for(description[3])
+        return channel.begin(description, transfer, 3) if channel else None
     except Exception as error:
         recorder.give_up(error)
         return None
@@ -105,7 +101,7 @@ def begin(key: Any, group_or_name: Any, describe: Describer, args: Any, kwargs: 
 
 def end(token: Token, work: Any) -> None:
     try:
-        channel, calls, position = token
+        channel, calls, _, word, at_ns = token
         channel.accounted = channel.sequence()
         channel.busy = False
         calls.words[STATE] = 0
@@ -114,7 +110,7 @@ def end(token: Token, work: Any) -> None:
                 _pending.clear()
             _pending[id(work)] = [token]
         elif calls is channel.calls:  # a synchronous call that torch has already put on the current stream
-            calls.words[HEADER_WORDS + position % SLOTS * SLOT_WORDS + WAITED] = monotonic_ns()
+            calls.words[word + WAITED] = at_ns
         elif len(_batch) < _MOST_PENDING:
             _batch.append(token)
     except Exception as error:
@@ -122,7 +118,7 @@ def end(token: Token, work: Any) -> None:
 
 
 def fail(token: Token, error: BaseException) -> None:
-    channel, calls, position = token
+    channel, calls, position, _, _ = token
     if channel.resume() or calls is not channel.calls:
         calls.words[STATE] = position * 4 + FAILED
     else:
@@ -157,12 +153,12 @@ def _begin_wait(tokens: list[Token]) -> Ring | None:
         if get_ident() != recorder.home_thread and not recorder.backward_site:
             return None
         inside, now = None, monotonic_ns()
-        for channel, calls, position in tokens:
+        for channel, calls, position, word, _ in tokens:
             if calls.count - position < SLOTS:
-                word, inside = HEADER_WORDS + position % SLOTS * SLOT_WORDS, calls
+                inside = calls
                 calls.words[word + WAITED] = now
                 calls.words[STATE] = position * 4 + WAITING
-                if channel.lane and channel.lane() != calls.words[word + ring.LANE]:
+                if channel.stream and channel.stream() + ring.FIRST_STREAM != calls.words[word + ring.LANE]:
                     calls.words[word + ring.LANE] = ring.MIXED_LANE
         return inside
     except Exception as error:
@@ -191,7 +187,7 @@ def _hold(process_group: Any) -> list[Channel]:
     for channel in channels:
         channel.catch_up()
         channel.busy = True
-    for _, calls, position in _batch[:1]:
+    for _, calls, position, _, _ in _batch[:1]:
         calls.words[STATE] = position * 4 + ring.LAUNCHING
     return channels
 
@@ -199,7 +195,7 @@ def _hold(process_group: Any) -> list[Channel]:
 def _release(channels: list[Channel], work: Any) -> None:
     for channel in channels:
         channel.resume()
-    for _, calls, _ in _batch[:1]:
+    for _, calls, *_ in _batch[:1]:
         calls.words[STATE] = 0
     if work is not None and _batch and sys.exc_info()[1] is None:
         _pending[id(work)] = _batch[:]

@@ -6,6 +6,7 @@ from typing import Any
 from . import signatures, torch_calls, torch_compile
 from .recorder import recorder
 from .signatures import Describer
+from .torch_groups import groups
 from .wrapping import Function, hide_frame
 
 _OPERATORS: dict[str, Describer] = {
@@ -70,7 +71,9 @@ def _recording(original: Function, describe: Describer) -> Function:
         real = recorder.safely(is_real, args[0]) if args else False
         if real:
             group = args[-1]
-            token = torch_calls.begin(group if type(group) is str else id(group), group, describe, args, kwargs, False)
+            token = torch_calls.begin(
+                groups.get(group if type(group) is str else id(group)), group, describe, args, kwargs, False
+            )
         if token is None:
             return original(*args, **kwargs)
         _nested = True

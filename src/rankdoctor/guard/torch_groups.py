@@ -1,8 +1,10 @@
 """Follows process groups from `init_process_group` and `new_group` to `destroy_process_group`."""
 
+import functools
 import inspect
 import os
 import sys
+import weakref
 from _thread import get_ident
 from collections import Counter
 from collections.abc import Callable
@@ -33,9 +35,10 @@ class Group:
                 by_backend[name] = Channel(
                     {**identity, "backend": name},
                     sequence or process_group._get_sequence_number_for_group,
-                    _current_lane() if name == "nccl" else None,
                     _in_autograd,
                 )
+                if name == "nccl":
+                    _follow_stream(by_backend[name])
             if name in by_backend:
                 by_device[device.type] = by_backend[name]
         self.channels = list(by_backend.values())
@@ -229,12 +232,17 @@ def _in_autograd() -> bool:
     return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
 
 
-def _current_lane() -> Callable[[], int]:
+def _follow_stream(channel: Channel) -> None:
     torch = sys.modules["torch"]
-    stream_of, started = torch._C._cuda_getCurrentRawStream, torch.cuda
+    current = functools.partial(torch._C._cuda_getCurrentRawStream, -1)  # -1 is the current device
 
-    def lane() -> int:
-        # -1 is the current device. Asking before CUDA has started would start it, perhaps on the wrong device.
-        return int(stream_of(-1)) + ring.FIRST_STREAM if started._initialized else ring.MIXED_LANE
+    def once_cuda_has_started() -> int:
+        """Asking earlier would start CUDA, perhaps on the wrong device."""
+        if not torch.cuda.is_initialized():
+            return ring.MIXED_LANE - ring.FIRST_STREAM
+        if (known := reference()) is not None:
+            known.stream = current
+        return int(current())
 
-    return lane
+    reference = weakref.ref(channel)
+    channel.stream = once_cuda_has_started

@@ -33,7 +33,8 @@ class _Model:
 _models: dict[int, _Model] = {}
 """By the id of the model's Reducer."""
 _ddp_channels: list["weakref.ref[Channel]"] = []
-_awaiting_backward: list[_Model] = []
+_awaiting_backward: dict[_Model, "weakref.ref[Channel]"] = {}
+"""The models whose next backward should reduce gradients."""
 _usual_reductions: dict[int, int] = {}
 """By the site of a backward call."""
 _noted = {"models": 0, "short": 0}
@@ -130,7 +131,7 @@ def _follow_model(ddp: Any) -> None:
     trained = [parameter for parameter in ddp.module.parameters() if parameter.requires_grad]
     channel = group.channel_for(trained[0]) if group and trained else None
     for key in [key for key, model in _models.items() if model.ddp() is None or key == id(ddp.reducer)]:
-        del _models[key]
+        _awaiting_backward.pop(_models.pop(key), None)
     if channel is not None:
         channel.gradient_elements = sum(parameter.numel() for parameter in trained)
         _models[id(ddp.reducer)] = _Model(ddp, channel)
@@ -160,20 +161,21 @@ def _wrap_forward_start(original: Function) -> Function:
 
 def _begin_forward(model: _Model) -> Channel | None:
     site, now = sites.site_of(sys._getframe(3)), monotonic_ns()
-    recorder.steps += 1
+    recorder.step_bits = recorder.step_bits + 2**32 & 2**64 - 1
     recorder.mark(site, now)
-    if model not in _awaiting_backward and getattr(model.ddp(), "require_backward_grad_sync", False):
-        _awaiting_backward.append(model)
+    if getattr(model.ddp(), "require_backward_grad_sync", False):
+        _awaiting_backward[model] = model.channel
     channel = None if model.regrouped else model.channel()
     if channel:
-        channel.open_span(_BUCKETS, site, now)
+        channel.open_span(_BUCKETS, site, now, False)
     return channel
 
 
 def _wrap_backward(original: Function) -> Function:
     def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
+        writes_gradients = kwargs.get("accumulate_grad", False)
         # Activation checkpointing runs one backward inside another.
-        opened = recorder.safely(_begin_backward) if groups and not recorder.backward_site else None
+        opened = recorder.safely(_begin_backward, writes_gradients) if groups and not recorder.backward_site else None
         if opened is None:
             return original(*args, **kwargs)
         try:
@@ -183,20 +185,20 @@ def _wrap_backward(original: Function) -> Function:
             recorder.safely(_end_backward, opened, False)
             hide_frame(error)
             raise
-        recorder.safely(_end_backward, opened, kwargs.get("accumulate_grad", False))
+        recorder.safely(_end_backward, opened, writes_gradients)
         return result
 
     return _engine_run_backward
 
 
-def _begin_backward() -> list[tuple[Channel, int]]:
+def _begin_backward(writes_gradients: bool) -> list[tuple[Channel, int]]:
     site, now = sites.site_of(sys._getframe(3)), monotonic_ns()
     recorder.backward_site = site
     recorder.mark(site, now)
     opened = []
     for reference in _ddp_channels:
         if channel := reference():
-            channel.open_span(_GRADIENTS, site, now)
+            channel.open_span(_GRADIENTS, site, now, writes_gradients and reference in _awaiting_backward.values())
             opened.append((channel, channel.accounted))
     return opened
 
@@ -224,4 +226,4 @@ def _note_short_backward(site: int) -> None:
     trained = [(name, value) for module in modules for name, value in module.named_parameters() if value.requires_grad]
     missing = [name for name, value in trained if value.is_leaf and value.grad is None]
     if len(missing) < len(trained):
-        recorder.emit("short", site=site, step=recorder.steps, parameters=missing[:50])
+        recorder.emit("short", site=site, step=recorder.step_bits >> 32, parameters=missing[:50])

@@ -18,6 +18,7 @@ _RANK_NAME = re.compile(
     re.IGNORECASE,
 )
 _TRANSPARENT_CALLS = frozenset({"int", "bool", "len", "list", "range", "get", "getenv"})
+_SETTINGS = frozenset({"__name__", "args", "cfg", "config", "ddp", "dist", "distributed", "world_size"})
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -74,7 +75,7 @@ class SourceFile:
 
     def _entered(self, node: ast.stmt, arm: Sequence[ast.stmt]) -> Iterator[Block]:
         code = self._code(node.lineno)
-        if isinstance(node, ast.If) and "__name__" not in code:
+        if isinstance(node, ast.If) and not _is_same_on_every_rank(node.test, self._rank_variables):
             by_rank = _reads_rank(node.test, self._rank_variables)
             yield Block("if" if arm is node.body else "else", node.lineno, code, by_rank)
         elif isinstance(node, _LOOPS) and (arm is node.body or not arm):
@@ -127,6 +128,12 @@ def _name_of(node: ast.AST) -> str:
 
 def _reads_rank(expression: ast.expr, variables: set[str]) -> bool:
     return any(name in variables or _RANK_NAME.search(name) for name in map(_name_of, ast.walk(expression)))
+
+
+def _is_same_on_every_rank(test: ast.expr, variables: set[str]) -> bool:
+    """A test of settings alone, such as `args.distributed` or `dist.is_initialized()`, cannot part the ranks."""
+    names = [node.id for node in ast.walk(test) if isinstance(node, ast.Name)]
+    return _SETTINGS.issuperset(names) and bool(names) and not _reads_rank(test, variables)
 
 
 def _calls_something(expression: ast.expr) -> bool:

@@ -138,7 +138,7 @@ class Attempt:
     def _snapshot(self, member: Member, clock_s: float, focus: Focus, depth: int, final: bool) -> Snapshot:
         process, sites = member.process, self._sites
         quiet_s = clock_s - member.progress_s
-        aborted = process.exit_code == -signal.SIGABRT
+        aborted = process.exit_code in (-signal.SIGABRT, -signal.SIGTERM)
         tracks = {
             identity: channel.track(member.rank, focus.get(identity, ()), depth, quiet_s, aborted)
             for identity, channel in self.channels.items()

@@ -155,7 +155,7 @@ class Channel:
         return self.suspects | counts | {count + 1 for count in counts}
 
     def track(self, rank: int, focus: Collection[int], depth: int, quiet_s: float, aborted: bool) -> Track:
-        """`depth`: how many of the latest calls to include. `aborted`: the rank died by SIGABRT."""
+        """`depth`: how many of the latest calls to include. `aborted`: the rank died by SIGABRT or SIGTERM."""
         member = self.members[rank]
         track = self._collectives(member.calls, focus, depth, quiet_s, aborted) if member.calls else Track()
         if member.transfers is None:
@@ -177,8 +177,10 @@ class Channel:
         self, reader: RingReader, focus: Collection[int], depth: int, quiet_s: float, aborted: bool
     ) -> Track:
         words, count = reader.words, reader.issued
-        # Gloo aborts on a size that it does not expect, before the guard's thread can publish the call.
-        count += aborted and bool(words[ring.SPAN_AT]) and count == reader.count and not words[ring.STATE]
+        # Gloo aborts on a size that it does not expect, and the job is gone before the guard's thread has published
+        # the gradient reduction that was under way.
+        due = words[ring.SPAN_AT] and words[ring.SPAN_DUE] and self.id.backend == "gloo"
+        count += bool(aborted and due and count == reader.count and not words[ring.STATE])
         wanted = {*focus, *range(count - depth + 1, count + 1)}
         calls = {
             at: made
@@ -209,10 +211,10 @@ class Channel:
         """A hidden call that the rank is still inside, described by the span around it."""
         words = reader.words
         at_ns, signature, site = words[ring.SPAN_AT], words[ring.SPAN_SIGNATURE], words[ring.SPAN_SITE]
-        elements, steps = words[ring.SPAN_ELEMENTS], words[ring.SPAN_STEP]
+        elements, step_bits = words[ring.SPAN_ELEMENTS], words[ring.SPAN_STEP]
         if position <= reader.count:
             return None
         if not at_ns or at_ns != words[ring.SPAN_AT] or signature >= len(ring.OPS):
             signature = site = 0
-        record = Record(signature, ring.ANY_SIZE, site, at_ns, 0, 0, elements, steps << 32)
+        record = Record(signature, ring.ANY_SIZE, site, at_ns, 0, 0, elements, step_bits)
         return self._sites.made(position, record, self.group.members)

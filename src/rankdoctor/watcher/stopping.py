@@ -6,48 +6,61 @@ import re
 import signal
 import time
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 import psutil
 
 from rankdoctor.watcher import linux
 from rankdoctor.watcher.process import Process
 
+_SAMPLE_NS = 8 * 10**8
 _HANDLER_START_S = 2.0
 _OWN_EXIT_S = 1.0
 _LEFTOVER_GRACE_S = 2.0
 _SHARED_MEMORY = re.compile(r"/dev/shm/(?:nccl-\w+|torch_\d+_\w+)$", re.MULTILINE)
 
 
+@dataclass
+class _Target:
+    handle: psutil.Process
+    blocked: bool
+    """It is waiting in a call."""
+    due_ns: int
+    told: bool = False
+
+
 class Stopper:
     def __init__(self, grace_s: float) -> None:
         self._grace_s = grace_s
-        self._told: dict[Process, tuple[psutil.Process, float, int, bool]] = {}
+        self._targets: dict[Process, _Target] = {}
         self._descendants: set[psutil.Process] = set()
         self._shared_memory: set[str] = set()
 
     def stop(self, ranks: Iterable[Process], blocked: Collection[Process]) -> None:
-        """Send SIGTERM. `blocked`: the ranks that are waiting in a call."""
-        handles = {}
-        for process in ranks:
+        """Send SIGTERM now, and SIGKILL from `tick`. `blocked`: the ranks that are waiting in a call."""
+        running = [process for process in ranks if process.alive and process not in self._targets]
+        # To tell later whether a handler has run, the guard must first have seen where the rank stood.
+        handled = any(linux.has_signal(process.pid, "SigCgt", signal.SIGTERM) for process in running)
+        due_ns = time.monotonic_ns() + _SAMPLE_NS * handled
+        for process in running:
             with contextlib.suppress(psutil.Error, OSError):
-                if process.alive and process not in self._told:
-                    handles[process] = psutil.Process(process.pid)
-                    self._descendants.update(handles[process].children(recursive=True))
-                    with open(f"/proc/{process.pid}/maps", errors="replace") as maps:
-                        self._shared_memory.update(_SHARED_MEMORY.findall(maps.read()))
-        for process, handle in handles.items():
-            self._told[process] = (handle, time.monotonic(), time.monotonic_ns(), process in blocked)
-            with contextlib.suppress(psutil.Error):
-                handle.terminate()
+                target = self._targets[process] = _Target(psutil.Process(process.pid), process in blocked, due_ns)
+                self._descendants.update(target.handle.children(recursive=True))
+                with open(f"/proc/{process.pid}/maps", errors="replace") as maps:
+                    self._shared_memory.update(_SHARED_MEMORY.findall(maps.read()))
+        self.tick()
 
     def tick(self) -> None:
-        for process, (handle, told_s, told_ns, blocked) in list(self._told.items()):
-            waited_s = time.monotonic() - told_s
-            if not process.alive:
-                del self._told[process]
-            elif waited_s >= self._grace_s or _cannot_react(process, waited_s, told_ns, blocked):
-                with contextlib.suppress(psutil.Error):
-                    handle.kill()
+        for process, target in list(self._targets.items()):
+            waited_s = (time.monotonic_ns() - target.due_ns) / 1e9
+            with contextlib.suppress(psutil.Error):
+                if not process.alive:
+                    del self._targets[process]
+                elif waited_s >= 0 and not target.told:
+                    target.told = True
+                    target.handle.terminate()
+                elif target.told and (waited_s >= self._grace_s or _cannot_react(process, target, waited_s)):
+                    target.handle.kill()
 
     def sweep(self, rank_pids: Collection[int]) -> None:
         """After a failed job: end what its ranks left running, but not a daemon that has made a session of its own."""
@@ -82,12 +95,12 @@ def kill_if_stopped_and_told(process: Process) -> None:
             os.kill(process.pid, signal.SIGKILL)
 
 
-def _cannot_react(process: Process, waited_s: float, told_ns: int, blocked: bool) -> bool:
+def _cannot_react(process: Process, target: _Target, waited_s: float) -> bool:
     if process.stopped or linux.has_signal(process.pid, "SigIgn", signal.SIGTERM):
         return True
     if waited_s < _HANDLER_START_S:
         return False
     # A Python handler runs only when the main thread comes back to the interpreter.
     sample = process.sample()
-    unmoved = sample is not None and sample["handles_sigterm"] and sample["moved_at"] < told_ns < sample["at"]
-    return (blocked and unmoved) or process.gil_held_since_before(told_ns)
+    unmoved = sample is not None and sample["handles_sigterm"] and sample["moved_at"] < target.due_ns < sample["at"]
+    return (target.blocked and unmoved) or process.gil_held_since_before(target.due_ns)

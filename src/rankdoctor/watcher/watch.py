@@ -134,7 +134,7 @@ class Watch:
         ruling = case.judge.ruling
         timed_out = bool(ruling.evidence.stall or (ruling.evidence.cycle and ruling.evidence.cycle.doubt))
         case.stopped = ruling.stop and (self._stops or timed_out) and attempt.alive
-        self._update(case, ruling.evidence, announce=not case.stopped)
+        self._update(case, ruling.evidence, announce=attempt.alive and not case.stopped)
         if case.stopped:
             self._write(self._report(None))
             say(f"stopping the job: {case.findings[0].summary}")

@@ -11,7 +11,7 @@ HEADER_WORDS = 16
 SLOT_WORDS = 8
 BYTES = (HEADER_WORDS + SLOTS * SLOT_WORDS) * 8
 SLOT = struct.Struct(f"{SLOT_WORDS}Q")
-SPAN = struct.Struct("5Q")
+SPAN = struct.Struct("6Q")
 
 # Header words.
 COUNT = 0  # records written
@@ -21,8 +21,9 @@ SPAN_SIGNATURE = 3  # the SPAN words describe the hidden calls beyond COUNT
 SPAN_SITE = 4
 SPAN_ELEMENTS = 5
 SPAN_STEP = 6
-SPAN_AT = 7  # 0 when no span is open
-SHARED = 8  # 1 once a thread other than the rank's own has used the group: the order of records proves nothing
+SPAN_DUE = 7  # 1 if the span is expected to hold a call
+SPAN_AT = 8  # 0 when no span is open
+SHARED = 9  # 1 once a thread other than the rank's own has used the group: the order of records proves nothing
 
 LAUNCHING, WAITING, FAILED = 1, 2, 3
 

@@ -1,0 +1,112 @@
+"""What the guard and the watcher cost, measured against plain torchrun with one rank.
+
+A plain job and a guarded job are alive together and take turns at short blocks of work, so that both see the same
+machine. The figure for one such pair is the median difference between neighbouring blocks.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from multiprocessing.connection import Listener
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+JOB = str(Path(__file__).with_name("overhead_job.py"))
+LAYOUT = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "1"]
+PLAIN = [sys.executable, "-m", "torch.distributed.run"]
+GUARDED = [sys.executable, "-m", "rankdoctor", "run"]
+BLOCKS = {
+    "all_reduce": 500,
+    "broadcast": 500,
+    "all_gather_into_tensor": 500,
+    "functional all_reduce": 200,
+    "DDP step": 20,
+}
+
+
+class Job:
+    def __init__(self, launcher):
+        with Listener() as listener:
+            began = time.perf_counter()
+            environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"}
+            self.launcher = subprocess.Popen([*launcher, *LAYOUT, JOB, listener.address], env=environment)
+            self.connection = listener.accept()
+        pid, self.hardware = self.connection.recv()
+        self.start_s = time.perf_counter() - began
+        self.rank = psutil.Process(pid)
+
+    def time(self, name, repeats):
+        self.connection.send((name, repeats))
+        return self.connection.recv()
+
+    def close(self):
+        self.connection.send(None)
+        self.launcher.wait()
+
+
+def measure_pair(guarded_first, turns):
+    jobs = [Job(launcher) for launcher in ((GUARDED, PLAIN) if guarded_first else (PLAIN, GUARDED))]
+    plain, guarded = jobs[::-1] if guarded_first else jobs
+    for job in jobs:
+        job.connection.send("build")
+    results = {"start-up": (plain.start_s, guarded.start_s - plain.start_s)}
+    for job in jobs:
+        job.time("DDP step", 20)
+        for thread in job.rank.threads():  # the same cores for both, since cores differ in speed
+            os.sched_setaffinity(thread.id, sorted(os.sched_getaffinity(0))[-2:])
+    for name, repeats in BLOCKS.items():
+        blocks = [(plain.time(name, repeats), guarded.time(name, repeats)) for _ in range(turns + 2)][2:]
+        results[name] = (median(base for base, _ in blocks), median(ours - base for base, ours in blocks))
+    plain.close()
+    return results, guarded
+
+
+def watcher_share(job, name, seconds=5):
+    repeats = int(seconds / job.time(name, BLOCKS[name]))
+    watcher = psutil.Process(job.launcher.pid)
+    watcher.cpu_percent()
+    job.time(name, repeats)
+    return watcher.cpu_percent()
+
+
+def memory_growth(job, collectives):
+    processes = (job.rank, psutil.Process(job.launcher.pid))
+    job.time("all_reduce", 50_000)
+    before = [process.memory_info().rss for process in processes]
+    job.time("all_reduce", collectives)
+    return [(process.memory_info().rss - was) / 2**20 for process, was in zip(processes, before, strict=True)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=30)
+    parser.add_argument("--collectives", type=int, default=1_000_000, help="for the memory test")
+    arguments = parser.parse_args()
+    pairs = []
+    for index in range(arguments.pairs):
+        results, job = measure_pair(index % 2 == 1, arguments.turns)
+        pairs.append(results)
+        if index < arguments.pairs - 1:
+            job.close()
+    print(f"{job.hardware}; medians of {len(pairs)} pairs, with the range of the added time")
+    for name in pairs[0]:
+        unit, scale = ("s", 1) if name == "start-up" else ("us", 1e6)
+        base, added = median(pair[name][0] for pair in pairs) * scale, sorted(pair[name][1] * scale for pair in pairs)
+        share = f"{median(added) / base:+.1%}"
+        print(
+            f"{name:24}{base:8.2f} {unit} {median(added):+7.2f} {unit} ({share}; {added[0]:+.2f} to {added[-1]:+.2f})"
+        )
+    for name in ("DDP step", "all_reduce"):
+        print(f"watcher, {name} loop: {watcher_share(job, name):.1f}% of a core")
+    rank, watcher = memory_growth(job, arguments.collectives)
+    print(f"memory over {arguments.collectives:,} collectives: rank {rank:+.1f} MiB, watcher {watcher:+.1f} MiB")
+    job.close()
+
+
+if __name__ == "__main__":
+    main()

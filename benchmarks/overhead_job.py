@@ -1,0 +1,44 @@
+"""The job that overhead.py times. It connects back, then runs each block of work that it is asked for."""
+
+import os
+import sys
+import time
+from multiprocessing.connection import Client
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch import nn
+
+with Client(sys.argv[1]) as driver:
+    on_gpu = torch.cuda.is_available()
+    device = "cuda" if on_gpu else "cpu"
+    dist.init_process_group("nccl" if on_gpu else "gloo")
+    driver.send((os.getpid(), f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}"))
+    driver.recv()
+    value, inputs = torch.ones(256, device=device), torch.randn(64, 256, device=device)
+    gathered = torch.empty_like(value)
+    layers = [layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.ReLU())]
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(device))
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        model(inputs).square().mean().backward()
+        optimizer.step()
+
+    work = {
+        "all_reduce": lambda: dist.all_reduce(value),
+        "broadcast": lambda: dist.broadcast(value, 0),
+        "all_gather_into_tensor": lambda: dist.all_gather_into_tensor(gathered, value),
+        "functional all_reduce": lambda: functional.all_reduce(value, "sum", dist.group.WORLD).wait(),
+        "DDP step": step,
+    }
+    for name, repeats in iter(driver.recv, None):
+        action, began = work[name], time.perf_counter()
+        for _ in range(repeats):
+            action()
+        if on_gpu:
+            torch.cuda.synchronize()
+        driver.send((time.perf_counter() - began) / repeats)
+    dist.destroy_process_group()

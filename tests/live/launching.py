@@ -1,0 +1,89 @@
+"""Starts real jobs under rankdoctor and reads what they leave."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+JOBS = Path(__file__).parent.parent / "jobs"
+HARNESS = str(JOBS / "harness.py")
+RANKDOCTOR = [sys.executable, "-m", "rankdoctor"]
+ON_GPU = os.environ.get("TEST_BACKEND") == "nccl"
+PATIENCE_S = 150
+
+
+class Job:
+    """A command running in its own folder. Its processes are known by a variable that only they carry."""
+
+    def __init__(self, folder, command, env=None, **options):
+        self.folder = folder
+        self._mark = f"{folder}/{time.monotonic_ns()}"
+        quiet = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TEST_JOB": self._mark}
+        self._out, self._err = folder / "stdout", folder / "stderr"
+        with self._out.open("w") as out, self._err.open("w") as err:
+            options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **options}
+            self.process = subprocess.Popen(command, cwd=folder, env={**os.environ, **quiet, **(env or {})}, **options)
+
+    @property
+    def stdout(self):
+        return self._out.read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return self._err.read_text(errors="replace")
+
+    @property
+    def report(self):
+        path = self.folder / "out" / "report.json"
+        return json.loads(path.read_text()) if path.exists() else {"status": None, "findings": []}
+
+    @property
+    def finding(self):
+        assert self.report["findings"], self.stderr
+        return self.report["findings"][0]
+
+    def code_shown_for(self, rank=None):
+        places = [place for place in self.finding["locations"] if rank is None or rank in place["ranks"]]
+        return "\n".join(place["code"] for place in places)
+
+    def wait(self):
+        return self.process.wait(PATIENCE_S)
+
+    def until(self, condition):
+        deadline = time.monotonic() + PATIENCE_S
+        while not condition():
+            assert self.process.poll() is None or condition(), self.stderr
+            assert time.monotonic() < deadline, self.stderr
+            time.sleep(0.05)
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_JOB") == self._mark and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def end(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+
+def ours(*flags):
+    return ["--report-dir", "out", *["--share-gpu"] * ON_GPU, *flags]
+
+
+def watched(scenario, ranks, *flags):
+    return [*RANKDOCTOR, "watch", *ours(*flags), "--", sys.executable, HARNESS, scenario, str(ranks)]
+
+
+def under_run(ranks, *arguments, flags=()):
+    layout = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
+    return [*RANKDOCTOR, "run", *ours(*flags), *layout, *arguments]
