@@ -72,11 +72,12 @@ def locate(ranks: Iterable[int], stack: Stack, note: str, depth: int = 1) -> Ite
 def merged(locations: Iterable[Location]) -> tuple[Location, ...]:
     """Fold locations that differ only in their ranks, keeping their order."""
     folded: dict[tuple[str, int, str], Location] = {}
+    ranks: dict[tuple[str, int, str], set[int]] = {}
     for location in locations:
         key = (location.file, location.line, location.note)
-        ranks = {*location.ranks, *(folded[key].ranks if key in folded else ())}
-        folded[key] = replace(location, ranks=tuple(sorted(ranks)))
-    return tuple(folded.values())
+        folded[key] = location
+        ranks.setdefault(key, set()).update(location.ranks)
+    return tuple(replace(location, ranks=tuple(sorted(ranks[key]))) for key, location in folded.items())
 
 
 def culprits_first(divergence: Divergence) -> list[Mapping[int, Call]]:

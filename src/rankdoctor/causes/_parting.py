@@ -12,6 +12,7 @@ from rankdoctor.model.source import Block, Stack
 
 Kind = Literal["exception", "unused", "exited", "model", "shape", "uneven", "order"]
 
+_LAYER_SIZED = 2_000_000
 _JUMPS = ("continue", "break", "return")
 
 
@@ -150,8 +151,23 @@ def _kind_of_missing(evidence: Evidence, divergence: Divergence) -> Kind:
 def _same_intent(evidence: Evidence, divergence: Divergence) -> bool:
     """The sides mean the same call and differ in the tensor, as against two unrelated calls that met."""
     one, other = paths(evidence, divergence)
+    if evidence.saved and not (one.stack and other.stack):
+        return _sizes_look_alike(divergence)
     if not one.stack or not other.stack or one.stack == other.stack:
         return True
     tests = [fork.place for fork in forks(one, other) if fork.block.kind in ("if", "else")]
     in_arms_of_one_test = len(tests) > len(set(tests))
     return in_arms_of_one_test and one.stack[0].function == other.stack[0].function
+
+
+def _sizes_look_alike(divergence: Divergence) -> bool:
+    """Without lines to go by: a short batch changes a size a little, while other buckets or layers are other calls."""
+    calls = [first_call(side) for side in divergence.sides]
+    if any(call.via == "ddp-gradients" for call in calls):
+        return False
+    sizes = sorted(call.size or 0 for call in calls)
+    if sizes[0] >= 0.98 * sizes[-1]:
+        return True
+    if calls[0].op == "all_gather":
+        return all(call.elements != 1 for call in calls) and sizes[-1] < _LAYER_SIZED
+    return sizes[0] > 1 and sizes[-1] <= 4 * sizes[0] and sizes[-1] < _LAYER_SIZED

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rankdoctor.causes._calls import call_name, group_name, locate, merged
 from rankdoctor.model.report import Confidence, Finding, Location, Quote
+from rankdoctor.model.source import Stack
 from rankdoctor.model.text import name_ranks, ranks_with
 from rankdoctor.model.waits import LateRank, Stall
 
@@ -16,9 +17,10 @@ _STATES = {
 
 
 def waiting_locations(stall: Stall) -> tuple[Location, ...]:
-    return merged(
-        place for wait in stall.waits for place in locate([wait.rank], wait.call.stack, f"in {call_name(wait.call)}")
-    )
+    ranks: dict[tuple[Stack, str], list[int]] = {}
+    for wait in stall.waits:
+        ranks.setdefault((wait.call.stack[:1], f"in {call_name(wait.call)}"), []).append(wait.rank)
+    return merged(place for (stack, note), who in ranks.items() for place in locate(who, stack, note))
 
 
 def stall_finding(cause: str, stall: Stall, late: Sequence[LateRank], fix: str) -> Finding:
@@ -50,4 +52,20 @@ def stall_finding(cause: str, stall: Stall, late: Sequence[LateRank], fix: str) 
                 f"{call_name(wait.call)} on {group_name(wait.group)} needs {name_ranks(wait.needs)}",
             ),
         ),
+    )
+
+
+def absence_finding(cause: str, stall: Stall, late: Sequence[LateRank], summary: str, fix: str) -> Finding:
+    """The same from saved files, which show that a rank did not arrive but not what it was doing."""
+    last_calls = [place for rank in late[:2] for place in locate([rank.rank], rank.stack, "its last collective", 2)]
+    quotes = [stall.progress, *(rank.proof for rank in late[:2]), *(wait.call.quote for wait in stall.waits[:2])]
+    return Finding(
+        cause=cause,
+        severity="error",
+        confidence="likely",
+        summary=summary,
+        fix=fix,
+        ranks=tuple(rank.rank for rank in late),
+        locations=(*merged(last_calls), *waiting_locations(stall)[:2]),
+        evidence=tuple(dict.fromkeys(quote for quote in quotes if quote)),
     )

@@ -15,11 +15,12 @@ from rankdoctor.causes._calls import (
 from rankdoctor.causes._divergence import both_sides, divergence_finding, reached
 from rankdoctor.causes._parting import Fork, Path, forks, kind_of, paths
 from rankdoctor.causes._swaps import swapped_calls
+from rankdoctor.model import messages
 from rankdoctor.model.calls import Call, Divergence, GroupConflict
 from rankdoctor.model.cause import Cause
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import Finding, Quote
-from rankdoctor.model.text import name_ranks, rank_ranges
+from rankdoctor.model.text import count_of, name_ranks, rank_ranges
 from rankdoctor.model.waits import Cycle
 
 ID = "collective-mismatch"
@@ -41,6 +42,9 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
         yield _different_calls(evidence, evidence.divergence)
     if evidence.cycle:
         yield _wait_cycle(evidence.cycle)
+    if evidence.saved and not evidence.divergence and (hits := evidence.logs.find(messages.FINGERPRINT)):
+        summary = "torch's own check found that the ranks were not in the same collective"
+        yield Finding(ID, "error", "likely", summary, CAUSE.advice, evidence=(hits[0].quote,))
     yield from swapped_calls(evidence.crossings)
 
 
@@ -62,8 +66,12 @@ def _different_calls(evidence: Evidence, divergence: Divergence) -> Finding:
             fix += " If these are meant as two calls, make both on every rank, in one order."
         return divergence_finding(evidence, ID, summary, fix, pointers, lambda side: side.reduction or "")
     unrelated = divergence.aspect in ("size", "dtype", "root")
-    summary = both_sides(divergence, lambda side: reached(side) + (place_of(side.stack) if unrelated else ""))
+    summary = both_sides(divergence, lambda side: reached(side) + (_telling_apart(side) if unrelated else ""))
     return divergence_finding(evidence, ID, summary, _fix(divergence, found, one), pointers)
+
+
+def _telling_apart(call: Call) -> str:
+    return place_of(call.stack) or (f" of {count_of(call.elements, 'element')}" if call.quote and call.elements else "")
 
 
 def _one_per_line(found: list[Fork]) -> list[Fork]:
@@ -107,7 +115,8 @@ def _wait_cycle(cycle: Cycle) -> Finding:
             "If one of them was not meant to run on only some ranks, move it out of its branch."
         )
     quotes = [
-        Quote(f"rank {wait.rank}", None, f"waits in {call_name(wait.call)} on {group_name(wait.group)}")
+        wait.call.quote
+        or Quote(f"rank {wait.rank}", None, f"waits in {call_name(wait.call)} on {group_name(wait.group)}")
         for wait in waits
     ]
     if cycle.doubt:
@@ -159,6 +168,8 @@ CAUSE = Cause(
     id=ID,
     title="ranks make different collective calls, or make them in a different order",
     detect=detect,
+    advice="Make every collective on every rank, in one order: look for one under `if rank == 0`, or in a branch that "
+    "depends on the data.",
     what="""
         The members of a group pair up their collectives by order alone: everyone's first with everyone's first, and
         so on. One skipped, extra or swapped call, or a different root or reduction, pairs unrelated calls. Gloo then

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from rankdoctor.causes._calls import locate, merged
 from rankdoctor.causes.rank_signal import signal_name
-from rankdoctor.model.cause import Cause
+from rankdoctor.model import messages
+from rankdoctor.model.cause import Cause, Sign
 from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.logs import Hit, Logs, Message
 from rankdoctor.model.report import Finding, Quote
 
 ID = "job-terminated"
@@ -36,10 +38,59 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
+def _came_first(hit: Hit, logs: Logs) -> bool:
+    """A job that has frozen or lost a process is ended from outside too, sooner or later."""
+    trouble = (
+        *messages.TIMEOUTS,
+        messages.STORE_TIMEOUT,
+        messages.WORKER_FAILED,
+        messages.TASK_ENDED,
+        messages.PEER_GONE,
+    )
+    return not logs.hung and not logs.follows(hit, trouble)
+
+
 CAUSE = Cause(
     id=ID,
     title="the job is ended from outside",
     detect=detect,
+    signs=(
+        Sign(
+            messages.CANCELLED,
+            "SLURM ended the job at its time limit",
+            role="contact",
+            when=lambda hit, logs: hit.values.get("why") == "TIME LIMIT" and _came_first(hit, logs),
+            fix="Ask for more time, or save a checkpoint before the limit (`--signal=USR1@300`) and resume from it.",
+        ),
+        Sign(
+            messages.CANCELLED,
+            "SLURM ended the job: {why}",
+            role="contact",
+            when=lambda hit, logs: "why" in hit.values and _came_first(hit, logs),
+            fix="Submit with `--requeue` and resume from the latest checkpoint.",
+        ),
+        Sign(messages.CANCELLED, "the job was cancelled through SLURM", role="contact", when=_came_first),
+        Sign(
+            messages.LAUNCHER_SIGNAL,
+            "the job was ended from outside by SIGHUP",
+            role="contact",
+            when=lambda hit, logs: hit.values["signal"] in ("1", "SIGHUP") and _came_first(hit, logs),
+            fix=_ADVICE["SIGHUP"],
+        ),
+        Sign(
+            messages.LAUNCHER_SIGNAL,
+            "the job was ended from outside by SIGTERM",
+            role="contact",
+            when=lambda hit, logs: hit.values["signal"] in ("15", "SIGTERM") and _came_first(hit, logs),
+        ),
+        Sign(
+            Message("PBS: job killed|TERM_RUNLIMIT|because it is timed-out|because it is preempted"),
+            "the scheduler ended the job",
+            role="contact",
+            when=_came_first,
+        ),
+    ),
+    advice="Find what ended it: a time limit, a pre-emption or a person. `sacct -j JOB` gives SLURM's reason.",
     what="""
         A time limit, a pre-emption, scancel, Ctrl-C or a closed terminal signals the launcher, which ends every rank.
         The tracebacks that follow show only where each rank happened to be.""",

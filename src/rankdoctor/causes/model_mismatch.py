@@ -6,13 +6,26 @@ from itertools import zip_longest
 from rankdoctor.causes._calls import RERUN_GUARDED, culprits_first, first_call, place_of
 from rankdoctor.causes._divergence import divergence_finding
 from rankdoctor.causes._parting import kind_of
+from rankdoctor.match.collectives import outvoted
+from rankdoctor.model import messages
 from rankdoctor.model.calls import Call
-from rankdoctor.model.cause import Cause
+from rankdoctor.model.cause import Cause, Sign
 from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.logs import Hit, Logs, Message
 from rankdoctor.model.report import Finding
 from rankdoctor.model.text import count_of, name_ranks
 
 ID = "model-mismatch"
+
+_OTHER_SHAPE = Message(
+    "appears not to match ",
+    r"(?:\[(?P<rank>\d+)\]: )?(?P<parameter>(?:params|replicas)(?:\[\d+\])+) in this process "
+    r"with \w+ (?P<shape>\[[^\]]*\]) appears not to match (?P<what>sizes|strides)",
+)
+_OTHER_COUNT = Message(
+    "DDP expects same model",
+    r"Rank (?P<rank>\d+) has (?P<own>\d+) params, while rank (?P<other>\d+) has inconsistent (?P<theirs>\d+) params",
+)
 
 
 def detect(evidence: Evidence) -> Iterator[Finding]:
@@ -45,10 +58,49 @@ def _difference(odd: Call, few: str, usual: Call, many: str) -> str:
     return f"the parameters' shapes on {few} are not those on {many}"
 
 
+def _one_rank_differs(hit: Hit, logs: Logs) -> bool:
+    """Every rank compares itself with rank 0. When several differ, rank 0 may be the odd one."""
+    return "rank" in hit.values and len({one.values.get("rank") for one in logs.find(_OTHER_SHAPE)}) == 1
+
+
+def infer(logs: Logs) -> Iterator[Finding]:
+    """A count of 0, or an absurd one, was read from a collective that failed or met another call."""
+    hits = logs.find(_OTHER_COUNT)
+    counts = {int(hit.values["other"]): int(hit.values["theirs"]) for hit in hits}
+    counts |= {int(hit.values["rank"]): int(hit.values["own"]) for hit in hits}
+    reported = [int(hit.values[name]) for hit in hits for name in ("own", "theirs")]
+    if len(set(counts.values())) < 2 or not max(reported) <= 4 * min(reported) or logs.find(*messages.TIMEOUTS):
+        return
+    sides = {count: [rank for rank in counts if counts[rank] == count] for count in sorted(set(counts.values()))}
+    listed = " but ".join(
+        f"{count_of(count, 'trainable tensor')} on {name_ranks(ranks)}" for count, ranks in sides.items()
+    )
+    summary = f"DDP was given different models: {listed}"
+    yield Finding(ID, "error", "likely", summary, CAUSE.advice, outvoted([*sides.values()]), evidence=(hits[0].quote,))
+
+
 CAUSE = Cause(
     id=ID,
     title="ranks wrap different models in DDP",
     detect=detect,
+    signs=(
+        Sign(
+            _OTHER_SHAPE,
+            "DDP was given different models: {parameter} has shape {shape} on rank {rank}, and other {what} on rank 0",
+            "certain",
+            when=_one_rank_differs,
+            ranks=("rank",),
+        ),
+        Sign(
+            _OTHER_SHAPE,
+            "DDP was given different models: {parameter}, of shape {shape} on {who}, has other {what} on rank 0",
+            "certain",
+        ),
+    ),
+    infer=infer,
+    looks_for=(_OTHER_COUNT,),
+    advice="Build the same model on every rank before DDP: take sizes and the choice of frozen layers from shared "
+    "settings.",
     what="""
         DDP needs the same trainable parameters, in the same order and shapes, on every rank. They differ when a size
         comes from a rank's own shard (a vocabulary, a number of classes), or when layers are added or frozen on some

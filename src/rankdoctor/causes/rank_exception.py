@@ -27,7 +27,25 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
         if ending.kind == "exception" and ending.error and not is_unfinished_reduction(ending.error):
             alike.setdefault((ending.error.type, place_of(ending.error.stack)), {})[rank] = ending.error
     for errors in alike.values():
-        yield _uncaught(errors, everywhere=len(errors) == len(evidence.ranks))
+        yield _uncaught(
+            errors, everywhere=len(errors) == len(evidence.ranks) and not (evidence.saved and len(errors) == 1)
+        )
+    unplaced = [ending.error for ending in evidence.unplaced if ending.error and not ending.knock_on]
+    if unplaced and not alike:
+        yield _rank_unknown(unplaced[0])
+
+
+def _rank_unknown(error: Raised) -> Finding:
+    return Finding(
+        cause=ID,
+        severity="error",
+        confidence="likely",
+        summary=f"a process raised {shorten(error.headline, _HEADLINE_WIDTH)}",
+        fix=f"Fix the {error.type}{place_of(error.stack)}. Connection errors and timeouts elsewhere only follow from "
+        "it.",
+        locations=tuple(locate((), error.stack, "raised here", 5)),
+        evidence=(error.quote,) if error.quote else (),
+    )
 
 
 def _uncaught(errors: dict[int, Raised], everywhere: bool) -> Finding:
@@ -83,6 +101,8 @@ CAUSE = Cause(
     id=ID,
     title="one rank raises, and the others fail or wait because of it",
     detect=detect,
+    advice="Find the first traceback of the rank that ended, in its own log or further up; `rankdoctor run` puts it "
+    "last.",
     what="""
         An ordinary Python exception on one rank takes it out of the job. The others report a closed connection or a
         timeout, and torchrun's "Root Cause" is whichever exited first. If the exception is caught, the rank skips the

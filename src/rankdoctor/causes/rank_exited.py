@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rankdoctor.causes._calls import RERUN_GUARDED, call_name, divergence_quotes, group_name, locate, merged, place_of
 from rankdoctor.causes._parting import Path, forks, kind_of
+from rankdoctor.model import messages
 from rankdoctor.model.calls import Call
 from rankdoctor.model.cause import Cause
 from rankdoctor.model.evidence import Evidence
@@ -26,6 +27,19 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
         gone = tuple(sorted({rank for wait in evidence.abandoned for rank in wait.needs}))
         quote = Quote(f"rank {wait.rank}", None, f"waits in {call_name(wait.call)} on {group_name(wait.group)}")
         yield _finding(evidence, gone, {wait.rank: wait.call for wait in evidence.abandoned}, (quote,))
+    elif evidence.saved:
+        yield from _left_early(evidence)
+
+
+def _left_early(evidence: Evidence) -> Iterator[Finding]:
+    left = {
+        rank: end.quote for rank, state in evidence.ranks.items() if (end := state.ending) and end.kind == "finished"
+    }
+    if left:
+        complaints = [hit.quote for hit in evidence.logs.find(messages.PEER_GONE, *messages.TIMEOUTS)[:1]]
+        quotes = tuple(quote for quote in (left[min(left)], *complaints) if quote)
+        summary = f"{name_ranks(left)} ended with no error while the other ranks were still communicating"
+        yield Finding(ID, "error", "likely", summary, CAUSE.advice, tuple(sorted(left)), evidence=quotes)
 
 
 def _finding(evidence: Evidence, gone: tuple[int, ...], waiting: dict[int, Call], quotes: tuple[Quote, ...]) -> Finding:
@@ -69,6 +83,7 @@ CAUSE = Cause(
     id=ID,
     title="a rank exits while the others still need it",
     detect=detect,
+    advice="Leave together: broadcast or all_reduce the decision to stop, and act on it on every rank.",
     what="""
         One rank calls sys.exit, returns from main or destroys its process group, typically after an early-stopping
         test that only it evaluates. With exit code 0 torchrun sees nothing wrong. The others fail with a closed

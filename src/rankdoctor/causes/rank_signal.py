@@ -45,6 +45,11 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
             locations=tuple(locate([rank], ending.stack, "died here" if ending.exact else "last seen here", 4)),
             evidence=(ending.quote or Quote(f"rank {rank}", None, text),),
         )
+    unplaced = [ending for ending in evidence.unplaced if ending.kind == "signal" and not ending.knock_on]
+    if unplaced and not alike:
+        name, quote = signal_name(unplaced[0].code), unplaced[0].quote
+        summary = f"a process was killed by {name}"
+        yield Finding(ID, "error", "likely", summary, _fix(name, unplaced[0]), evidence=(quote,) if quote else ())
 
 
 def _fix(name: str, ending: Ending) -> str:
@@ -72,6 +77,8 @@ CAUSE = Cause(
     id=ID,
     title="a rank is killed or crashes in native code",
     detect=detect,
+    advice="Look for the rank that ended with no traceback, and run `dmesg -T | grep -i -E 'killed process"
+    "|segfault'` on its host.",
     what="""
         A signal ends a rank without a Python traceback. SIGKILL usually comes from the kernel when memory runs out,
         or from a scheduler. SIGSEGV, SIGABRT and SIGILL come from native code, and SIGBUS from a full /dev/shm.

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from rankdoctor.causes._calls import call_name, group_name, place_of
-from rankdoctor.causes._stalls import stall_finding, waiting_locations
+from rankdoctor.causes._stalls import absence_finding, stall_finding, waiting_locations
 from rankdoctor.model.cause import Cause
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import Finding, Quote
-from rankdoctor.model.text import name_ranks
+from rankdoctor.model.text import name_ranks, ranks_with
 from rankdoctor.model.waits import LateRank, Stall
 
 ID = "rank-stuck"
@@ -17,10 +17,31 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
     stall = evidence.stall
     if stall is None:
         return
-    if stuck := [rank for rank in stall.late if not rank.progressing]:
+    if evidence.saved:
+        yield from _never_arrived(stall)
+    elif stuck := [rank for rank in stall.late if not rank.progressing]:
         yield stall_finding(ID, stall, stuck, _fix(stuck[0]))
     elif not stall.late:
         yield _nobody_is_late(stall)
+
+
+def _never_arrived(stall: Stall) -> Iterator[Finding]:
+    """Needs proof of the absence. When most ranks are absent, it is rather the others that made a call too many."""
+    absent = [rank for rank in stall.late if rank.proof and not rank.progressing]
+    if not absent:
+        return
+    wait, who = stall.waits[0], name_ranks(rank.rank for rank in absent)
+    if wait.call.op == "monitored_barrier":
+        summary = f"{who} did not reach monitored_barrier within {stall.seconds:.0f} s"
+    elif len(absent) <= len(stall.waits):
+        waiters = ranks_with((wait.rank for wait in stall.waits), "was", "were")
+        summary = f"{waiters} waiting for {who} in {call_name(wait.call)} on {group_name(wait.group)}"
+    else:
+        return
+    fix = (
+        f"Read what {who} printed last, and its host's dmesg. Under `rankdoctor run` the line where it stays is shown."
+    )
+    yield absence_finding(ID, stall, absent, summary, fix)
 
 
 def _fix(rank: LateRank) -> str:
@@ -62,6 +83,8 @@ CAUSE = Cause(
     id=ID,
     title="a rank shows no sign of progress while the others wait for it",
     detect=detect,
+    advice="Find what the late rank was doing: read its last lines, or run again under `rankdoctor run`, which shows "
+    "its line.",
     what="""
         One rank is asleep, blocked or stopped outside any collective: on a lock, a queue, a hung file system, a
         DataLoader worker or a debugger's prompt. It prints nothing. The ranks that wait for it are the ones that

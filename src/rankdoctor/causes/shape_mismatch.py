@@ -6,8 +6,9 @@ from rankdoctor.causes._calls import RERUN_GUARDED, call_name, culprits_first, f
 from rankdoctor.causes._divergence import both_sides, divergence_finding
 from rankdoctor.causes._parting import kind_of
 from rankdoctor.model.calls import Call
-from rankdoctor.model.cause import Cause
+from rankdoctor.model.cause import Cause, Sign
 from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.logs import Message
 from rankdoctor.model.report import Finding
 from rankdoctor.model.text import count_of
 
@@ -56,6 +57,19 @@ CAUSE = Cause(
     id=ID,
     title="ranks pass tensors of different sizes or dtypes to one collective",
     detect=detect,
+    signs=(
+        Sign(
+            Message("desired operation due to shape mismatches"),
+            "Accelerate's check found that the ranks passed tensors of different shapes",
+            "certain",
+            fix="Pad the tensors with accelerator.pad_across_processes before the call, or use gather_object.",
+        ),
+        Sign(
+            Message("op.preamble.length <= op.nbytes|Received data size doesn't match expected"),
+            "Gloo sent {who} more bytes than its own tensor holds",
+        ),
+    ),
+    advice="Give the collective the same number of elements and the same dtype on every rank: pad to a common size.",
     what="""
         A collective moves bytes and trusts every rank to bring the same number and type of elements. A short last
         batch, a filtered list or a tensor made from a Python int on one rank and a float on another breaks that.

@@ -3,17 +3,24 @@
 from collections.abc import Iterator
 
 from rankdoctor.causes._calls import place_of
-from rankdoctor.causes._stalls import stall_finding
+from rankdoctor.causes._stalls import absence_finding, stall_finding
 from rankdoctor.model.cause import Cause
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import Finding
+from rankdoctor.model.text import name_ranks
 
 ID = "slow-rank"
 
 
 def detect(evidence: Evidence) -> Iterator[Finding]:
     stall = evidence.stall
-    if stall and (slow := [rank for rank in stall.late if rank.progressing]):
+    if stall and stall.progress:
+        # The silent ranks are the ones at work only if the log holds the timeouts of most of the others.
+        working = stall.late if len(stall.late) <= max(len(stall.waits), 1) else ()
+        who = name_ranks(rank.rank for rank in working) if working else "one rank"
+        summary = f"{who} was still making progress alone when the others' wait of {stall.seconds:.0f} s ran out"
+        yield absence_finding(ID, stall, working, summary, CAUSE.advice)
+    elif stall and (slow := [rank for rank in stall.late if rank.progressing]):
         fix = (
             f"If the work{place_of(slow[0].stack)} is expected, let it finish, and keep the process group's timeout "
             "above its length. Otherwise look there for a loop that does not end."
@@ -25,6 +32,8 @@ CAUSE = Cause(
     id=ID,
     title="a rank is working, but keeps the others waiting",
     detect=detect,
+    advice="If one rank has long work of its own, such as a checkpoint, an evaluation or preparing data, move it out "
+    "of the job or pass a longer `timeout` to init_process_group.",
     what="""
         One rank does something long on its own, such as saving a checkpoint, evaluating or preparing data, while the
         others wait in their next collective. It is harmless until it outlasts the process group's timeout, which is

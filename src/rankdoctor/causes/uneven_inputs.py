@@ -49,6 +49,8 @@ CAUSE = Cause(
     id=ID,
     title="some ranks run more steps than others",
     detect=detect,
+    advice="Give every rank the same number of steps: use DistributedSampler, and skip a batch on all ranks or on "
+    "none.",
     what="""
         Each training step contains collectives. A rank with one batch more, or one that skips a batch or leaves the
         loop early, makes a different number of them. The fault surfaces at the end of the epoch, when its step meets

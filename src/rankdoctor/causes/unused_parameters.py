@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from rankdoctor.causes._calls import divergence_quotes, first_call, locate, merged, side_locations
 from rankdoctor.causes._parting import kind_of
-from rankdoctor.model.cause import Cause
+from rankdoctor.model.cause import Cause, Sign
 from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.logs import Message
 from rankdoctor.model.ranks import Raised
 from rankdoctor.model.report import Finding, Location, Quote
 from rankdoctor.model.text import name_ranks
@@ -56,6 +57,21 @@ CAUSE = Cause(
     id=ID,
     title="a backward pass under DDP leaves some parameters without a gradient",
     detect=detect,
+    signs=(
+        Sign(
+            Message("Expected to have finished reduction in the prior"),
+            "on {who}, backward gave no gradient to some parameters, so DDP could not finish reducing",
+            "certain",
+        ),
+        Sign(
+            Message("Expected to mark a variable ready only once"),
+            "on {who}, DDP got a parameter's gradient twice in one backward pass",
+            fix="Pass use_reentrant=False to checkpoint, or static_graph=True to DDP, and use parameters only inside "
+            "forward.",
+        ),
+    ),
+    on_speaker=True,
+    advice="Pass find_unused_parameters=True to DDP, or make the loss depend on every parameter in every step.",
     what="""
         DDP reduces a bucket of gradients once all of them are ready. If a head or a layer takes no part in the loss
         on some step, its bucket is never sent. That rank raises "Expected to have finished reduction" in its next

@@ -11,10 +11,13 @@ from rankdoctor.report import manual
 
 @click.command("causes")
 @click.argument("cause_id", metavar="[ID]", required=False)
-def command(cause_id: str | None) -> int:
+@click.option("--all", "whole", is_flag=True, help="Print every page, as Markdown.")
+def command(cause_id: str | None, whole: bool) -> int:
     """Show the manual page of a cause, or list the causes."""
     causes = catalogue()
-    if cause_id is None:
+    if whole:
+        click.echo(manual.book(causes.values()), nl=False)
+    elif cause_id is None:
         click.echo(manual.index(causes.values()), nl=False)
     elif cause_id in causes:
         click.echo(manual.page(causes[cause_id]), nl=False)

@@ -4,21 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rankdoctor.diagnose.catalogue import catalogue
+from rankdoctor.diagnose.origins import live_findings, saved_findings
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import MOST_LOCATIONS, Finding, Status
 
-_SEVERITIES = ("error", "warning", "note")
-_CONFIDENCES = ("certain", "likely", "possible")
 _COLLECT_MORE = "NCCL_DEBUG=WARN TORCH_SHOW_CPP_STACKTRACES=1 rankdoctor run --report-dir report ..."
 
 
 def diagnose(evidence: Evidence) -> tuple[Finding, ...]:
-    findings = [finding for cause in catalogue().values() for finding in cause.detect(evidence)]
-    findings = [_completed(finding, evidence) for finding in sorted(findings, key=_order)]
-    echoes = sum(
-        1 for state in evidence.ranks.values() if state.ending and state.ending.knock_on and state.ending.error
-    )
-    if findings and echoes:
+    found = saved_findings(evidence) if evidence.saved else live_findings(evidence)
+    findings = [_completed(finding, evidence) for finding in found]
+    if findings and (echoes := _echoes(evidence, findings[0])):
         findings[0] = replace(findings[0], knock_on_errors=echoes)
     return tuple(findings)
 
@@ -31,9 +27,14 @@ def next_steps(status: Status, findings: Sequence[Finding]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(steps)) or (_COLLECT_MORE,)
 
 
-def _order(finding: Finding) -> tuple[int, int, int]:
-    precedence = catalogue()[finding.cause].precedence
-    return _SEVERITIES.index(finding.severity), _CONFIDENCES.index(finding.confidence), precedence
+def _echoes(evidence: Evidence, first: Finding) -> int:
+    ranks = {
+        state.rank for state in evidence.ranks.values() if state.ending and state.ending.knock_on and state.ending.error
+    }
+    if not evidence.saved:
+        return len(ranks)
+    waiting = {wait.rank for wait in evidence.stall.waits} if evidence.stall else set()
+    return len((ranks | waiting) - set(first.ranks)) if first.ranks and first.confidence != "possible" else 0
 
 
 def _completed(finding: Finding, evidence: Evidence) -> Finding:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from rankdoctor.model.calls import Crossing, Divergence, GroupConflict
+from rankdoctor.model.logs import Logs
 from rankdoctor.model.ranks import Ending, RankState
 from rankdoctor.model.waits import Cycle, Stall, Wait
 
@@ -22,6 +23,13 @@ class Evidence:
     terminated_by: int | None = None
     """The signal with which the job was ended from outside."""
     gaps: tuple[str, ...] = ()
+    logs: Logs = field(default_factory=Logs)
+    saved: bool = False
+    """All of this was read from files after the event, not recorded by the guard. It may be a fragment."""
+    unplaced: tuple[Ending, ...] = ()
+    """Endings of processes whose rank the logs do not give."""
+    dumps: int = 0
+    """How many ranks' Flight Recorder dumps were read."""
 
     def rank(self, rank: int) -> RankState:
         return self.ranks.get(rank) or RankState(rank)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rankdoctor.model.calls import Call, Group
+from rankdoctor.model.report import Quote
 from rankdoctor.model.source import Stack
 
-Activity = Literal["computing", "sleeping", "blocked", "stopped"]
+Activity = Literal["computing", "sleeping", "blocked", "stopped", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Wait:
     call: Call
     group: Group
     needs: tuple[int, ...]
+    number: int = 0
+    """The call's place in its group's sequence, where a log gives it."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class LateRank:
     workers: Mapping[int, Stack] = field(default_factory=dict)
     """The busy DataLoader workers that it waits for, by process id."""
     pid: int | None = None
+    proof: Quote | None = None
+    """What shows, in saved files, that it did not make the call. Without this it has only been silent."""
 
 
 @dataclass(frozen=True)
@@ -52,3 +57,5 @@ class Stall:
     seconds: float
     fatal: bool = False
     """The job ended, or is being stopped, during the stall."""
+    progress: Quote | None = None
+    """A progress bar that was still moving when the wait ran out."""

@@ -2,13 +2,18 @@
 
 import json
 import os
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
 
+from rankdoctor.model.errors import BadInput
+from rankdoctor.model.explanation import Explanation
 from rankdoctor.model.report import Report
 
 FORMAT = 1
 REPORT_NAME = "report.json"
+_MOST_REPORT_BYTES = 16 << 20
 
 
 def to_json(report: Report) -> str:
@@ -23,3 +28,35 @@ def write_report(report: Report, folder: Path) -> None:
         aside.replace(folder / REPORT_NAME)
     finally:
         aside.unlink(missing_ok=True)
+
+
+def read_report(path: str) -> Explanation | None:
+    """The report in a file, or None if the file is something else."""
+    try:
+        with open(path, "rb") as stream:
+            data = json.loads(stream.read(_MOST_REPORT_BYTES))
+    except (OSError, ValueError, RecursionError):
+        return None
+    if not isinstance(data, dict) or not {"format", "status", "findings"} <= set(data):
+        return None
+    if data["format"] != FORMAT:
+        raise BadInput(f"{path} is a report of format {data['format']}; this release reads format {FORMAT}")
+    try:
+        report: Explanation = _built(Explanation, data)
+    except TypeError as error:
+        raise BadInput(f"{path} is a damaged report: {error}") from error
+    return report
+
+
+def _built(kind: Any, value: Any) -> Any:
+    """Rebuild a value of the given type from JSON. Fields from a later release are passed over."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        return kind(**{one.name: _built(one.type, value[one.name]) for one in fields(kind) if one.name in value})
+    if origin is tuple and isinstance(value, list):
+        return tuple(_built(arguments[0], item) for item in value)
+    if origin is Mapping and isinstance(value, dict):
+        return {key: _built(arguments[1], item) for key, item in value.items()}
+    if value in arguments if origin is Literal else origin not in (tuple, Mapping) and isinstance(value, kind):
+        return value
+    raise TypeError(f"{json.dumps(value)[:40]} is out of place")

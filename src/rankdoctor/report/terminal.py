@@ -7,6 +7,7 @@ from typing import IO
 from rich.console import Console
 from rich.text import Text
 
+from rankdoctor.model.explanation import Difference, Explanation
 from rankdoctor.model.report import Finding, Location, Quote, Report
 from rankdoctor.model.text import count_of, name_ranks, printable, shorten
 
@@ -17,6 +18,10 @@ _MOST_STEPS = 2
 _MOST_GAPS = 2
 _CODE_WIDTH = 72
 _QUOTE_WIDTH = 220
+_MOST_REMARKS = 3
+_REMARK_WIDTH = 110
+_MOST_DIFFERENCES = 8
+_UNDECIDED = "not enough evidence to name a cause"
 
 
 def console_for(stream: IO[str]) -> Console:
@@ -44,17 +49,51 @@ def _show(lines: Sequence[Text], stream: IO[str]) -> None:
 
 
 def _report_lines(report: Report) -> Iterator[Text]:
-    if report.findings:
-        yield from _finding_lines(report.findings[0])
-    else:
-        verdict = "nothing wrong was found" if report.status == "ok" else "not enough evidence to name a cause"
+    explained = report if isinstance(report, Explanation) else None
+    if explained:
+        yield from _difference_lines(explained.differences)
+    if not report.findings:
+        verdict = "nothing wrong was found" if report.status == "ok" else _UNDECIDED
         yield Text(f"rankdoctor: {verdict}", "bold")
-    for finding in report.findings[1 : 1 + _MOST_FURTHER_FINDINGS]:
-        yield _labelled("also", f"{finding.severity}[{finding.cause}]{_hedge(finding)}: {finding.summary}")
+    elif report.status == "undecided" and report.findings[0].confidence == "possible":
+        yield from _undecided_lines(report.findings)
+    else:
+        yield from _finding_lines(report.findings[0])
+        yield from _further_lines(report.findings[0], report.findings[1:])
+    for remark in explained.harmless[:_MOST_REMARKS] if explained else ():
+        yield _labelled("harmless", f"{_quoted(remark.quote, _REMARK_WIDTH)} ({remark.why})", "dim")
     for gap in report.gaps[:_MOST_GAPS]:
         yield _labelled("gap", gap)
-    for step in report.next_steps[:_MOST_STEPS]:
+    for step in report.next_steps[: _MOST_STEPS + (report.status == "undecided")]:
         yield _labelled("next", step)
+
+
+def _further_lines(first: Finding, others: Sequence[Finding]) -> Iterator[Text]:
+    alike = [other for other in others if other.summary == first.summary]
+    if alike:
+        yield _labelled("or", f"{', '.join(other.cause for other in alike)} (possible; would look the same here)")
+    for finding in [other for other in others if other not in alike][:_MOST_FURTHER_FINDINGS]:
+        yield _labelled("also", f"{finding.severity}[{finding.cause}]{_hedge(finding)}: {finding.summary}")
+
+
+def _undecided_lines(findings: Sequence[Finding]) -> Iterator[Text]:
+    first = findings[0]
+    yield Text(f"rankdoctor: {_UNDECIDED}: {printable(first.summary)}", "bold")
+    yield from _location_lines(first.locations)
+    for quote in first.evidence[:_MOST_QUOTES]:
+        yield _labelled("note", _quoted(quote))
+    for finding in findings:
+        who = f" ({name_ranks(finding.ranks)})" if finding.ranks else ""
+        yield _labelled("possible", f"{finding.cause}{who}: {finding.fix}", "bold yellow")
+
+
+def _difference_lines(differences: Sequence[Difference]) -> Iterator[Text]:
+    if differences:
+        yield Text("rankdoctor: how the failing run differs from the one that works", "bold")
+    for difference in differences[:_MOST_DIFFERENCES]:
+        places = ", ".join(f"{quote.source}:{quote.line}" for quote in difference.evidence)
+        line = _labelled(printable(difference.what), f"{difference.failing} versus {difference.working}")
+        yield line.append(f"  ({printable(places)})", "dim")
 
 
 def _hedge(finding: Finding) -> str:
@@ -95,9 +134,9 @@ def _location_lines(locations: Sequence[Location]) -> Iterator[Text]:
         yield line
 
 
-def _quoted(quote: Quote) -> str:
+def _quoted(quote: Quote, width: int = _QUOTE_WIDTH) -> str:
     source = quote.source if quote.line is None else f"{quote.source}:{quote.line}"
-    return f"{source}: {shorten(quote.text, _QUOTE_WIDTH)}"
+    return f"{source}: {shorten(quote.text, width)}"
 
 
 def _labelled(label: str, text: str, style: str = "bold") -> Text:

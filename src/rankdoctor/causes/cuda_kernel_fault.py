@@ -1,0 +1,60 @@
+"""A CUDA kernel fails on one rank."""
+
+from rankdoctor.model import messages
+from rankdoctor.model.cause import Cause, Sign
+from rankdoctor.model.logs import Hit, Logs, Message
+
+
+def _came_first(hit: Hit, logs: Logs) -> bool:
+    """After a timeout, kernels run on with garbage values and fail for that reason."""
+    return not logs.follows(hit, messages.TIMEOUTS)
+
+
+CAUSE = Cause(
+    id="cuda-kernel-fault",
+    title="a CUDA kernel fails on one rank",
+    signs=(
+        Sign(
+            Message("Assertion `", r"\.cuh?:\d+.*Assertion `(?P<test>[^`]*)` failed"),
+            "a CUDA kernel's assertion failed on {who}: {test}",
+            "certain",
+            when=_came_first,
+            fix="Check the indices and labels that this rank passed: one is probably out of range. Run again with "
+            "CUDA_LAUNCH_BLOCKING=1 to get the line.",
+        ),
+        Sign(
+            Message(
+                "device-side assert triggered|illegal memory access|misaligned address|an illegal instruction was"
+                "|unspecified launch failure",
+                r"(?P<error>device-side assert triggered|illegal memory access|misaligned address"
+                r"|illegal instruction(?= was)|unspecified launch failure)",
+            ),
+            "a CUDA kernel failed on {who}: {error}",
+            "certain",
+            when=_came_first,
+        ),
+        Sign(
+            Message("NVRM: Xid", r"NVRM: Xid \((?P<gpu>[^)]*)\): (?P<xid>13|31|43),"),
+            "the driver logged Xid {xid} on {gpu}, which a faulty kernel causes",
+            role="contact",
+        ),
+    ),
+    on_speaker=True,
+    advice="Run again with CUDA_LAUNCH_BLOCKING=1: kernels run asynchronously, so this traceback may show a "
+    "later line than the one at fault.",
+    what="""
+        A kernel reads outside its tensor or fails an assertion, most often on a label or token id beyond the size
+        of an embedding or a loss. The error surfaces at some later CUDA call, often in NCCL's watchdog, which makes
+        it look like a fault of NCCL.""",
+    confirm="""
+        Run with CUDA_LAUNCH_BLOCKING=1, or run the failing batch on the CPU, which names the bad index. A fault
+        that stays with one GPU whatever the data is hardware: see gpu-fault.""",
+    workaround="""
+        Switch off the fused or custom kernel that fails, or filter out the bad samples. You lose that speed or that
+        data.""",
+    cure="""
+        Validate indices against the vocabulary and the number of classes when loading data. For a custom kernel,
+        run it under compute-sanitizer.""",
+    next_steps=("CUDA_LAUNCH_BLOCKING=1 rankdoctor run <your torchrun flags> <your script>",),
+    precedence=22,
+)

@@ -1,0 +1,43 @@
+"""Two ranks use the same GPU."""
+
+from rankdoctor.model.cause import Cause, Sign
+from rankdoctor.model.logs import Message
+
+CAUSE = Cause(
+    id="duplicate-gpu",
+    title="two ranks use the same GPU",
+    signs=(
+        Sign(
+            Message(
+                "Duplicate GPU detected",
+                r"Duplicate GPU detected ?: rank (?P<one>\d+) and rank (?P<other>\d+) both on CUDA device (?P<gpu>\w+)",
+            ),
+            "ranks {one} and {other} both use the GPU at bus id {gpu}",
+            "certain",
+            ranks=("one", "other"),
+        ),
+        Sign(
+            Message("Duplicate GPU detected|Multiple Ranks are using the same GPU"),
+            "two ranks use the same GPU",
+            "certain",
+        ),
+    ),
+    on_speaker=True,
+    advice="Call `torch.cuda.set_device(int(os.environ['LOCAL_RANK']))` before the first collective, and start "
+    "no more ranks on a host than it has GPUs.",
+    what="""
+        NCCL needs one GPU for each rank. A rank that never calls torch.cuda.set_device uses GPU 0, as do object
+        collectives and barrier before that call. Old NCCL says only "invalid usage".""",
+    confirm="""
+        Run with NCCL_DEBUG=WARN and look for "Duplicate GPU detected", or print torch.cuda.current_device() and
+        CUDA_VISIBLE_DEVICES on each rank.""",
+    workaround="""
+        To try a job on too few GPUs, use `rankdoctor run --share-gpu` or the Gloo backend. Both are much slower.""",
+    cure="""
+        Set the device from LOCAL_RANK first thing in each rank, and pass device_id to init_process_group.""",
+    next_steps=(
+        "NCCL_DEBUG=WARN rankdoctor run <your torchrun flags> <your script>",
+        "nvidia-smi -L",
+    ),
+    precedence=14,
+)

@@ -1,0 +1,46 @@
+"""A GPU fails."""
+
+from rankdoctor.model import messages
+from rankdoctor.model.cause import Cause, Sign
+from rankdoctor.model.logs import Message
+
+CAUSE = Cause(
+    id="gpu-fault",
+    title="a GPU fails",
+    signs=(
+        Sign(Message("uncorrectable ECC error"), "a GPU reported an uncorrectable memory error on {who}", "certain"),
+        Sign(
+            Message("NVRM: Xid", r"NVRM: Xid \((?P<gpu>[^)]*)\): (?P<xid>48|62|64|79|94|95|119|120|140|143),"),
+            "the driver logged Xid {xid}, a hardware or firmware fault, for the GPU at {gpu}",
+        ),
+        Sign(
+            Message(
+                "has fallen off the bus|Unable to determine the device handle|GPU is lost|GPU requires reset"
+                "|RmInitAdapter failed"
+            ),
+            "a GPU has stopped answering the driver",
+        ),
+        Sign(
+            messages.SMI_GPU,
+            "nvidia-smi counts {ecc} uncorrectable memory errors on a GPU",
+            "possible",
+            when=lambda hit, logs: hit.values["ecc"].isdigit() and int(hit.values["ecc"]) > 0,
+        ),
+    ),
+    on_speaker=True,
+    advice="Leave this node out of the next run, and have its GPU reset or replaced; `dmesg -T | grep Xid` "
+    "there gives the reason and the time.",
+    what="""
+        A GPU's memory returns an error that ECC cannot correct, its firmware hangs, or it drops off the PCIe bus.
+        The rank on it fails with a CUDA error or freezes, and the others time out. Xid 45 only records the clean-up
+        after another error.""",
+    confirm="""
+        Run `dmesg -T | grep Xid` and `nvidia-smi -q -d ECC,ROW_REMAPPER` on that node, and check that the times
+        match the job's. `dcgmi diag -r 3` tests the GPU.""",
+    workaround="""
+        Exclude the node (`sbatch --exclude`) and resume from a checkpoint, losing the steps since.""",
+    cure="""
+        Reset the GPU or reboot. If the fault returns, check power and cooling and have the GPU replaced.""",
+    next_steps=("dmesg -T | grep -i xid; nvidia-smi -q -d ECC,ROW_REMAPPER  # on that node",),
+    precedence=5,
+)

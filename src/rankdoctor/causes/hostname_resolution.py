@@ -1,0 +1,66 @@
+"""A host name does not resolve, or resolves to loopback."""
+
+import re
+
+from rankdoctor.causes._network import (
+    is_gloo,
+    is_loopback,
+    was_fatal,
+)
+from rankdoctor.model import messages
+from rankdoctor.model.cause import Cause, Sign
+from rankdoctor.model.logs import Hit, Logs, Message
+
+
+def _is_not_a_download(hit: Hit, logs: Logs) -> bool:
+    return not any(re.search(r"urllib|requests|http", frame.values["file"]) for frame in logs.find(messages.FRAME))
+
+
+CAUSE = Cause(
+    id="hostname-resolution",
+    title="a host name does not resolve, or resolves to loopback",
+    signs=(
+        Sign(
+            messages.CONNECT_FAILED,
+            "Gloo tried to reach a peer at {address}: that host's name resolves to loopback",
+            role="contact",
+            when=lambda hit, logs: is_loopback(hit.values["address"]) and is_gloo(hit),
+            fix="Map each host's name to its real address in /etc/hosts, or set GLOO_SOCKET_IFNAME to the interface "
+            "that joins the hosts.",
+        ),
+        Sign(
+            Message("cannot be retrieved (gai error", r"addresses of \((?P<name>[^,]*), \d+\) cannot be retrieved"),
+            "the name '{name}' does not resolve on {who}",
+            role="contact",
+            when=was_fatal,
+        ),
+        Sign(
+            Message("rp != nullptr", r"rp != nullptr\. Unable to find address for:? ?(?P<name>\S*)"),
+            "Gloo could not resolve the host name {name}",
+            "certain",
+        ),
+        Sign(
+            Message("host not found|socket.gaierror", r"host not found|socket\.gaierror: (?!.*https?:)"),
+            "a host name does not resolve on {who}",
+            role="contact",
+            when=_is_not_a_download,
+        ),
+    ),
+    advice="Check `getent hosts NAME` on every node, for the master's name and the node's own. Use a numeric "
+    "address or add the names to /etc/hosts.",
+    what="""
+        torch looks up MASTER_ADDR, and Gloo and the c10d rendezvous look up each host's own name. A name that is
+        unknown fails with a "gai error", whose mention of IPv6 is beside the point. A name that /etc/hosts maps to
+        127.0.1.1, as Debian and Ubuntu do, makes a host advertise loopback to its peers; with the c10d rendezvous,
+        no node then recognises itself as the store's host.""",
+    confirm="""
+        Run `getent hosts $(hostname)` and `getent hosts $MASTER_ADDR` on each node. Both must give an address that
+        the other nodes can reach.""",
+    workaround="""
+        Use a numeric master address and set GLOO_SOCKET_IFNAME. With the c10d rendezvous, also pass --local-addr on
+        each node and `--rdzv-conf is_host=1` on the first. These differ for each cluster.""",
+    cure="""
+        Make every node's name resolve to its real address on all nodes, in DNS or /etc/hosts.""",
+    next_steps=("getent hosts $(hostname) $MASTER_ADDR  # on every node",),
+    precedence=17,
+)

@@ -1,0 +1,83 @@
+"""InfiniBand or RoCE adapters cannot reach each other as configured."""
+
+from collections.abc import Iterator
+
+from rankdoctor.causes._hosts import contrast, differing
+from rankdoctor.causes._network import was_running
+from rankdoctor.model import messages
+from rankdoctor.model.cause import Cause, Sign
+from rankdoctor.model.logs import Hit, Logs, Message
+from rankdoctor.model.report import Finding
+
+ID = "ib-config"
+
+
+def _at_start_up(hit: Hit, logs: Logs) -> bool:
+    shows_start = logs.find(messages.NCCL_INIT, messages.BOOTSTRAP, messages.ROUTE, messages.NETWORK)
+    return hit.values["status"] == "12" and bool(shows_start) and not was_running(hit, logs)
+
+
+def infer(logs: Logs) -> Iterator[Finding]:
+    """Hosts chose different networks, and no setting told them to."""
+    chosen = differing(logs.find(messages.NETWORK), lambda hit: hit.values["network"].strip())
+    told = any(hit.values["name"] in ("NCCL_IB_DISABLE", "NCCL_NET") for hit in logs.find(messages.NCCL_SETTING))
+    if chosen and not told and not logs.has_steps:
+        yield Finding(
+            cause=ID,
+            severity="error",
+            confidence="likely",
+            summary=f"hosts chose different networks: {contrast(chosen)}",
+            fix="Make the RDMA adapters and libibverbs available on every host, or set NCCL_IB_DISABLE=1 on all and "
+            "accept TCP's speed.",
+            evidence=tuple(hit.quote for hit in chosen.values()),
+        )
+
+
+CAUSE = Cause(
+    id=ID,
+    title="InfiniBand or RoCE adapters cannot reach each other as configured",
+    signs=(
+        Sign(
+            Message("incompatible devices|device is incompatible with the local"),
+            "NCCL tried to join adapters of different link types, InfiniBand and RoCE",
+            "certain",
+            fix="List only adapters of one link type in NCCL_IB_HCA.",
+        ),
+        Sign(
+            Message("ibv_modify_qp failed", r"ibv_modify_qp failed(?!.*retrying)"),
+            "{who} could not connect an RDMA queue to its peer, which points to the GID, the adapter or the routing",
+        ),
+        Sign(
+            messages.IB_COMPLETION,
+            "the first RDMA transfers from {who} failed with status {status}, so the adapters do not reach each other",
+            when=_at_start_up,
+            role="contact",
+        ),
+        Sign(
+            Message("ibv_reg_mr", r"ibv_reg_mr\w* failed with (?:error )?(?:\d+ )?(?:Bad address|Invalid argument)"),
+            "{who} could not register GPU memory with its RDMA adapter",
+            fix="Load the nvidia-peermem module, or set NCCL_NET_GDR_LEVEL=LOC and accept lower bandwidth.",
+        ),
+    ),
+    infer=infer,
+    on_speaker=True,
+    advice="Test one pair of adapters with ib_write_bw, then name those that work in NCCL_IB_HCA; on RoCE, "
+    "check NCCL_IB_GID_INDEX against show_gids. NCCL_IB_DISABLE=1 falls back to slower TCP.",
+    what="""
+        NCCL uses every active RDMA adapter that it finds. If some are on a storage network, on unconnected rails or
+        on RoCE with the wrong GID, the first transfers fail: ibv_modify_qp times out, or a completion has status
+        12. It also fails when only some hosts find their adapters.""",
+    confirm="""
+        The job works with NCCL_IB_DISABLE=1. `ibv_devinfo` and `show_gids` list the adapters, and `ib_write_bw -d
+        DEVICE` tests one pair without NCCL.""",
+    workaround="""
+        Set NCCL_IB_DISABLE=1. Traffic between hosts then goes over TCP, at a fraction of the bandwidth.""",
+    cure="""
+        List the compute fabric's adapters in NCCL_IB_HCA, use the RoCE v2 GID, and set NCCL_CROSS_NIC=0 where rails
+        are not connected.""",
+    next_steps=(
+        "NCCL_IB_DISABLE=1 <your launch command>",
+        "ibv_devinfo; show_gids  # on every node",
+    ),
+    precedence=21,
+)

@@ -1,0 +1,75 @@
+"""Ranks run with different NCCL settings."""
+
+import re
+from collections.abc import Iterator
+
+from rankdoctor.causes._hosts import contrast, differing, origin
+from rankdoctor.model import messages
+from rankdoctor.model.cause import Cause, Sign
+from rankdoctor.model.logs import Logs, Message
+from rankdoctor.model.report import Finding
+
+ID = "nccl-env-mismatch"
+_MUST_AGREE = re.compile(
+    r"NCCL_(?:ALGO|PROTO|NET|IB_DISABLE|\w*BUFFSIZE|NTHREADS|M(?:IN|AX)_(?:NCHANNELS|NRINGS|CTAS)|NSOCKS_PERTHREAD"
+    r"|SOCKET_NTHREADS|IB_QPS_PER_CONNECTION|CROSS_NIC|COLLNET_ENABLE|NVLS_ENABLE|P2P_NET_CHUNKSIZE)"
+)
+
+
+def infer(logs: Logs) -> Iterator[Finding]:
+    settings = [hit for hit in logs.find(messages.NCCL_SETTING) if _MUST_AGREE.fullmatch(hit.values["name"])]
+    # A host shows that a variable is unset only if its log goes on past the point where NCCL reads it.
+    settled = {origin(hit): hit for hit in logs.find(messages.ROUTE)}
+    networks = {origin(hit): hit for hit in logs.find(messages.NETWORK)}
+    for name in () if logs.has_steps else dict.fromkeys(hit.values["name"] for hit in settings):
+        hits = [hit for hit in settings if hit.values["name"] == name]
+        found = differing(hits, lambda hit: hit.values["value"])
+        witnesses = networks if name in ("NCCL_NET", "NCCL_IB_DISABLE") else settled
+        unset = sorted(set(witnesses) - {origin(hit) for hit in hits})
+        if not found and unset and hits[0].values["value"] != "0":
+            found = {hits[0].values["value"]: hits[0], "unset": witnesses[unset[0]]}
+        if found:
+            yield Finding(
+                cause=ID,
+                severity="error",
+                confidence="likely",
+                summary=f"{name} is {contrast(found)}",
+                fix=f"Give {name} one value on every host, or unset it on all.",
+                evidence=tuple(hit.quote for hit in found.values()),
+            )
+            return
+
+
+CAUSE = Cause(
+    id=ID,
+    title="ranks run with different NCCL settings",
+    signs=(
+        Sign(
+            Message(
+                "Error while attaching to shared memory",
+                r"Error while attaching to shared memory segment \S* ?\(size 0\)",
+            ),
+            "ranks on one host disagree about using cuMem for host memory; the size of /dev/shm is not the cause",
+            fix="Set NCCL_CUMEM_HOST_ENABLE=0 on every rank, or give the container NUMA support with `--cap-add "
+            "SYS_NICE`.",
+            settings={"NCCL_CUMEM_HOST_ENABLE": "0"},
+        ),
+    ),
+    infer=infer,
+    advice="Give every rank the same NCCL_* variables: compare `env | grep ^NCCL_` and /etc/nccl.conf across "
+    "the nodes.",
+    what="""
+        Ranks do not negotiate most NCCL settings. If the algorithm, protocol, buffer size, network or socket counts
+        differ between them, they hang or receive messages of the wrong size. It happens when a variable is exported
+        in one node's shell, or when ssh or mpirun does not pass it on.""",
+    confirm="""
+        With NCCL_DEBUG=INFO each rank prints "set by environment" for the variables that it read. Compare those
+        lines across hosts.""",
+    workaround="""
+        Unset every NCCL_* variable but the interface's name, and lose whatever tuning they gave.""",
+    cure="""
+        Set the variables in one place that all ranks share: the job script, `mpirun -x`, or DeepSpeed's
+        .deepspeed_env.""",
+    next_steps=("env | grep ^NCCL_; cat /etc/nccl.conf  # on every node",),
+    precedence=17,
+)

@@ -1,0 +1,89 @@
+"""Different versions of NCCL are mixed."""
+
+import re
+from collections.abc import Iterator
+
+from rankdoctor.causes._hosts import contrast, differing, origin
+from rankdoctor.model import messages
+from rankdoctor.model.cause import Cause, Sign
+from rankdoctor.model.logs import Hit, Logs, Message
+from rankdoctor.model.report import Finding
+
+ID = "nccl-version-mismatch"
+_PLUGIN = Message("ncclNetPlugin_v", r"Failed to find ncclNetPlugin_(?P<interface>v\d+)")
+_INTERFACES = {13: 6, 19: 7, 20: 8, 24: 9}
+"""From each minor version of NCCL 2 on, the network plugin interface that it prefers."""
+
+
+def version_of(hit: Hit) -> str:
+    """Some torch builds print 2.10.3 as 21.0.3."""
+    return re.sub(r"^2(\d)\.(\d)\.", r"2.\1\2.", hit.values["version"])
+
+
+def _older_plugin_search(banners: list[Hit], logs: Logs) -> dict[str, Hit]:
+    """Only rank 0 may print its version, but each release asks for its own plugin interface first."""
+    first_searches = {(origin(hit), hit.speaker.pid): hit for hit in reversed(logs.find(_PLUGIN))}
+    for banner in banners[:1]:
+        minor = int(version_of(banner).split(".")[1])
+        newest = max((interface for since, interface in _INTERFACES.items() if minor >= since), default=0)
+        for hit in first_searches.values():
+            if int(hit.values["interface"][1:]) < newest and origin(hit) != origin(banner):
+                return {"version": banner, "plugin": hit}
+    return {}
+
+
+def infer(logs: Logs) -> Iterator[Finding]:
+    if logs.has_steps:
+        return
+    # torch's errors give the version that it was built with; NCCL's own banner gives the one that runs.
+    banners = [hit for hit in logs.find(messages.NCCL_VERSION) if "+cuda" in hit.quote.text]
+    errors = [hit for hit in logs.find(messages.NCCL_VERSION) if "+cuda" not in hit.quote.text]
+    if found := differing(banners, version_of) or differing(errors, version_of):
+        summary = f"hosts run different versions of NCCL: {contrast(found)}"
+    elif found := differing(logs.find(_PLUGIN), lambda hit: hit.values["interface"]):
+        summary = f"hosts' NCCL libraries look for different plugin versions, so they differ too: {contrast(found)}"
+    elif found := _older_plugin_search(banners, logs):
+        summary = "one process looks for an older plugin interface than this version of NCCL does, so it runs another"
+    else:
+        return
+    quotes = tuple(hit.quote for hit in found.values())
+    yield Finding(cause=ID, severity="error", confidence="likely", summary=summary, fix=CAUSE.advice, evidence=quotes)
+
+
+CAUSE = Cause(
+    id=ID,
+    title="different versions of NCCL are mixed",
+    signs=(
+        Sign(
+            Message("undefined symbol: nccl", r"(?:torch|c10)\w*\.so: undefined symbol: (?P<symbol>nccl\w+)"),
+            "torch needs {symbol}, which the NCCL library that was loaded does not have",
+            "certain",
+            fix="Remove the other libnccl from LD_LIBRARY_PATH and LD_PRELOAD, and reinstall the nvidia-nccl package "
+            "that this torch requires.",
+        ),
+        Sign(
+            Message(
+                "Mismatched NCCL version detected|NCCL library is too old|NCCL library is not backwards compatible"
+            ),
+            "NCCL reports that its versions differ",
+            "certain",
+        ),
+    ),
+    infer=infer,
+    looks_for=(_PLUGIN,),
+    advice="Use the same torch and NCCL on every node: compare `python -c 'import torch; "
+    "print(torch.cuda.nccl.version())'`.",
+    what="""
+        torch may load an older libnccl than it was built for, from the system or from another package, and then
+        fails on import. Or nodes run different NCCL versions, whose set-up messages do not fit each other; that
+        shows as truncated messages or addresses of an unknown family.""",
+    confirm="""
+        `ldd` on libtorch_cuda.so shows which libnccl is loaded. With NCCL_DEBUG=INFO, compare the "NCCL version"
+        lines of the nodes.""",
+    workaround="""
+        Point LD_PRELOAD at the libnccl.so.2 that came with torch. It must be repeated in every job.""",
+    cure="""
+        Run all nodes from one environment or image, with no other NCCL on the library path.""",
+    next_steps=("python -c 'import torch; print(torch.__version__, torch.cuda.nccl.version())'  # on every node",),
+    precedence=8,
+)

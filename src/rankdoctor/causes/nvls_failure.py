@@ -1,0 +1,45 @@
+"""NCCL cannot set up NVLink SHARP."""
+
+from rankdoctor.model.cause import Cause, Sign
+from rankdoctor.model.logs import Message
+
+_SETTINGS = {"NCCL_NVLS_ENABLE": "0"}
+
+CAUSE = Cause(
+    id="nvls-failure",
+    title="NCCL cannot set up NVLink SHARP",
+    signs=(
+        Sign(
+            Message("Failed to bind NVLink SHARP"),
+            "NCCL could not bind NVLink SHARP memory on {who}",
+            "certain",
+            settings=_SETTINGS,
+        ),
+        Sign(
+            Message(
+                "nvls.cc:",
+                r"nvls\.cc:\d+ (?:\(\w+\) )?NCCL WARN Cuda failure (?:\d+ )?'(?P<error>(?!out of memory)[^']*)",
+            ),
+            "CUDA refused NCCL's NVLink SHARP set-up on {who}: {error}",
+            settings=_SETTINGS,
+        ),
+    ),
+    advice="Set NCCL_NVLS_ENABLE=0, which slows large all_reduces somewhat. To cure it, reset the GPUs and "
+    "restart Fabric Manager, or reboot.",
+    what="""
+        On NVSwitch systems from Hopper on, NCCL reduces inside the switch, using multicast memory that Fabric
+        Manager sets up. If Fabric Manager is stopped or was restarted without a GPU reset, or a virtual machine
+        lacks multicast, that fails with a bare CUDA error. Two GPUs work and three or more fail.""",
+    confirm="""
+        The first warning comes from transport/nvls.cc, and the job works with NCCL_NVLS_ENABLE=0.""",
+    workaround="""
+        Set NCCL_NVLS_ENABLE=0. Large all_reduces lose some bandwidth.""",
+    cure="""
+        Stop Fabric Manager, reset the GPUs with `nvidia-smi -r` and start it again, or reboot. Its version must
+        equal the driver's.""",
+    next_steps=(
+        "NCCL_NVLS_ENABLE=0 <your launch command>",
+        "systemctl status nvidia-fabricmanager",
+    ),
+    precedence=11,
+)

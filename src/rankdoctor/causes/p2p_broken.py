@@ -1,0 +1,53 @@
+"""Direct transfers between GPUs on one host do not work."""
+
+from rankdoctor.model.cause import Cause, Sign
+from rankdoctor.model.logs import Message
+
+SETTINGS = {"NCCL_P2P_DISABLE": "1"}
+
+CAUSE = Cause(
+    id="p2p-broken",
+    title="direct transfers between GPUs on one host do not work",
+    signs=(
+        Sign(
+            Message(
+                "peer access is not supported between|failed to peer with device|peer mapping resources exhausted"
+                "|failed to open CUDA IPC handle",
+                r"(?P<error>peer access is not supported|failed to peer with device|peer mapping resources exhausted"
+                r"|failed to open CUDA IPC handle(?!.*out of memory))",
+            ),
+            "NCCL chose P2P between GPUs, but CUDA refused on {who}: {error}",
+            settings=SETTINGS,
+        ),
+        Sign(
+            Message("IO_PAGE_FAULT|DMAR: [DMA", r"nvidia.*IO_PAGE_FAULT|DMAR: \[DMA (?:Read|Write).*fault"),
+            "the IOMMU blocked a device's direct memory access, which breaks P2P between GPUs",
+            role="contact",
+            settings=SETTINGS,
+        ),
+        Sign(
+            Message("doesn't support faster communication broadband via P2P"),
+            "these GPUs do not support P2P",
+            settings=SETTINGS,
+        ),
+    ),
+    advice="Run once with NCCL_P2P_DISABLE=1. If that works, switch off PCIe ACS or the IOMMU, or keep the "
+    "setting at some cost in speed.",
+    what="""
+        The driver says that two GPUs can write to each other's memory, so NCCL chooses P2P, but the writes never
+        arrive: PCIe ACS or the IOMMU redirects them, or the driver is wrong about the card. Nothing is printed.
+        NCCL reports Init COMPLETE, and the first collective spins for ever with the GPUs at 100%.""",
+    confirm="""
+        NCCL_DEBUG=INFO shows "via P2P", and the job works with NCCL_P2P_DISABLE=1. If the log shows "via SHM" or
+        "via direct shared memory", P2P is not in use and is not the cause.""",
+    workaround="""
+        Set NCCL_P2P_DISABLE=1. Transfers then pass through host memory, which is slower, most of all on NVLink.""",
+    cure="""
+        On bare metal, switch off ACS and VT-d or the IOMMU in the firmware, or boot with iommu=pt, and update the
+        driver. Check with CUDA's p2pBandwidthLatencyTest.""",
+    next_steps=(
+        "NCCL_P2P_DISABLE=1 <your launch command>",
+        "sudo lspci -vvv | grep ACSCtl",
+    ),
+    precedence=21,
+)

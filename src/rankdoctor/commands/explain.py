@@ -1,0 +1,80 @@
+"""`rankdoctor explain`."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+import click
+
+from rankdoctor.diagnose.catalogue import known_messages
+from rankdoctor.diagnose.differences import differences
+from rankdoctor.diagnose.verdict import verdict
+from rankdoctor.model.errors import BadInput
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.explanation import Explanation
+from rankdoctor.readers.inputs import STDIN, Input, list_inputs
+from rankdoctor.readers.saved import read_saved
+from rankdoctor.report.json_format import REPORT_NAME, read_report, to_json
+from rankdoctor.report.progress import reading_progress
+
+_EXIT_CODES = {"ok": 0, "failed": 1, "stalled": 1, "running": 3, "undecided": 3}
+
+
+@click.command("explain")
+@click.argument("paths", metavar="PATH...", nargs=-1)
+@click.option("--hung", is_flag=True, help="The job froze where the log ends.")
+@click.option("--good", metavar="PATH", help="The files of a run that worked, to compare with.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def command(paths: tuple[str, ...], hung: bool, good: str | None, as_json: bool) -> int:
+    """Explain a failed job from the files that it left behind.
+
+    PATH is a file, a folder or - for standard input: logs (gzipped or not), the output of nvidia-smi and dmesg,
+    Flight Recorder dumps, or a folder written by --report-dir.
+    """
+    if not paths:
+        raise BadInput("name a log, a folder, or - for standard input")
+    if good == STDIN and STDIN in paths:
+        raise BadInput("standard input can hold only one of the two runs")
+    report = _report(paths, hung, _evidence([good], hung=False) if good else None)
+    if as_json:
+        click.echo(to_json(report), nl=False)
+    else:
+        from rankdoctor.report.terminal import show_report  # rich takes a third of the start-up time
+
+        show_report(report, sys.stdout)
+    return _EXIT_CODES[report.status]
+
+
+def _evidence(paths: Sequence[str], hung: bool) -> Evidence:
+    inputs = list_inputs(paths)
+    with reading_progress(sum(one.size for one in inputs), sys.stderr) as advance:
+        return read_saved(inputs, known_messages(), hung, advance)
+
+
+def _report(paths: Sequence[str], hung: bool, good: Evidence | None) -> Explanation:
+    """The guard saw more than any file shows, so its own verdict stands unless it left the question open."""
+    found = [one for one in list_inputs(paths) if os.path.basename(one.path) == REPORT_NAME or _is_named_json(one)]
+    reports = {one.path: report for one in found if (report := read_report(one.path))}
+    if not reports:
+        return verdict(_evidence(paths, hung), good)
+    latest = max(reports, key=os.path.getmtime)
+    stored = reports[latest]
+    if len({os.path.dirname(path) for path in reports}) > 1:
+        stored = replace(stored, gaps=(*stored.gaps, f"of {len(reports)} reports, this is the latest: {latest}"))
+    is_open = stored.status != "ok" and all(
+        one.confidence == "possible" or one.severity == "note" for one in stored.findings
+    )
+    if not is_open and not good:
+        return stored
+    try:
+        evidence = _evidence([path for path in paths if path not in reports], hung)
+    except BadInput:
+        return stored
+    if is_open and (fresh := verdict(evidence, good)).status == "failed":
+        return replace(fresh, environment=stored.environment)
+    return replace(stored, differences=differences(evidence.logs, good.logs) if good else ())
+
+
+def _is_named_json(source: Input) -> bool:
+    return source.named and not source.is_stream and source.path.endswith(".json")

@@ -1,0 +1,255 @@
+"""Lines that several causes print alike, each with those causes, the likeliest first."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rankdoctor.causes._network import has_container_names, own_subnets, subnet
+from rankdoctor.model import messages
+from rankdoctor.model.logs import Hit, Logs, Message
+
+
+@dataclass(frozen=True)
+class Symptom:
+    message: Message
+    says: str
+    causes: tuple[str, ...]
+    when: Callable[[Hit, Logs], bool] | None = None
+
+
+def _on_another_subnet(hit: Hit, logs: Logs) -> bool:
+    chosen = {subnet(one.values["address"]) for one in logs.find(messages.BOOTSTRAP)}
+    return len(chosen) > 1 or bool(own_subnets(hit, logs) - {subnet(hit.values["address"])})
+
+
+def _in_the_launcher(hit: Hit, logs: Logs) -> bool:
+    return not logs.has_steps and any("elastic/agent" in frame.values["file"] for frame in logs.find(messages.FRAME))
+
+
+_PEER_ENDED = ("rank-exception", "rank-signal", "rank-exited")
+_STORE_LOST = Message("Failed to recv, got 0 bytes|failed to recv, got 0 bytes|Connection reset by peer")
+_ODD_FAMILY = Message("is neither AF_INET", r"with family (?P<family>\d+) is neither")
+_UNREACHED = "{who} could not connect to a peer at {address}"
+
+BEFORE_WAITS = (
+    Symptom(
+        messages.IB_COMPLETION,
+        "an RDMA transfer from {who} failed with status {status}",
+        ("ib-config", "ib-link-error"),
+        lambda hit, logs: hit.values["status"] != "5",
+    ),
+    Symptom(
+        Message("NET/OFI ", r"NET/OFI (?:Request \S+ completed with error|Unable to insert remote address)"),
+        "a libfabric transfer from {who} failed",
+        ("firewall", "ib-config", "ib-link-error"),
+    ),
+    Symptom(
+        _ODD_FAMILY,
+        "NCCL was handed an empty address",
+        ("nccl-version-mismatch", "wrong-interface", "nccl-env-mismatch"),
+        lambda hit, logs: hit.values["family"] == "0",
+    ),
+    Symptom(
+        _ODD_FAMILY,
+        "NCCL was handed a garbage address",
+        ("wrong-interface", "nccl-version-mismatch", "nccl-env-mismatch"),
+    ),
+    Symptom(
+        Message("Message truncated : received|wrong magic|wrong type "),
+        "NCCL's set-up messages do not fit each other",
+        ("nccl-version-mismatch", "nccl-env-mismatch", "collective-mismatch"),
+    ),
+    Symptom(
+        Message("message truncated : receiving|collective mismatch error|size mismatch from rank"),
+        "{who} received more data than it expected",
+        ("shape-mismatch", "collective-mismatch", "nccl-env-mismatch"),
+    ),
+    Symptom(
+        messages.CONNECT_FAILED,
+        _UNREACHED,
+        ("container-network", "wrong-interface", "firewall"),
+        lambda hit, logs: has_container_names(logs),
+    ),
+    Symptom(
+        messages.CONNECT_FAILED,
+        _UNREACHED + ", on another subnet",
+        ("wrong-interface", "firewall", "container-network"),
+        _on_another_subnet,
+    ),
+    Symptom(
+        messages.CONNECT_FAILED, _UNREACHED, ("firewall", "wrong-interface", "rank-exception", "container-network")
+    ),
+    Symptom(
+        Message("connectFullMesh failed", r"connectFullMesh failed.*\] no error"),
+        "Gloo could not connect {who} to a peer, and gives no address",
+        ("hostname-resolution", "wrong-interface", "firewall"),
+    ),
+    Symptom(
+        Message(
+            "SO_ERROR: Connection|Connect timeout|onnect returned |connectFullMesh failed|socketStartConnect"
+            "|socketPollConnect",
+            r"SO_ERROR: Connection|Connect timeout|onnect returned |connectFullMesh failed(?!.*(?:closed|reset) by)"
+            r"|socket(?:Start"
+            r"|Poll)Connect",
+        ),
+        "the ranks found each other through the store, but {who} could not connect to a peer",
+        ("firewall", "wrong-interface", "container-network", "hostname-resolution"),
+    ),
+    Symptom(
+        Message("system not yet initialized"),
+        "CUDA is waiting for Fabric Manager on {who}",
+        ("nvls-failure", "driver-mismatch", "nvlink-error"),
+    ),
+    Symptom(
+        Message("Error while attaching to shared memory"),
+        "{who} could not open a peer's shared memory",
+        ("shm-too-small", "nccl-env-mismatch", "container-network"),
+    ),
+    Symptom(
+        Message("Call to ibv_", r"Call to (?P<call>ibv_(?!open_device)\w+)(?:\(\))? failed(?!.*retrying)"),
+        "{call} failed on {who}",
+        ("ib-config", "memlock-limit", "ib-link-error"),
+    ),
+    Symptom(
+        Message("more than 1EB"),
+        "{who} read a garbage size, as from an object collective that met another call",
+        ("collective-mismatch", "rank-stuck", "duplicate-gpu"),
+    ),
+)
+"""These say more than a timeout beside them does."""
+
+AFTER_WAITS = (
+    Symptom(
+        messages.STORE_UNREACHED,
+        "the workers could not connect to their store at {address}, port {port}",
+        ("firewall", "master-unreachable", "hostname-resolution"),
+        lambda hit, logs: bool(logs.find(messages.WORKER_FAILED)),
+    ),
+    Symptom(
+        messages.STORE_UNREACHED,
+        "no host could connect to {address}, port {port}, so none seems to have started the store",
+        ("master-unreachable", "hostname-resolution", "world-size-mismatch", "container-network"),
+    ),
+    Symptom(
+        Message(
+            "clients joined|worker_count=|num_workers_joined=",
+            r"\d+/\d+ clients joined|Timed out initializing|Waiting in store based barrier",
+        ),
+        "fewer processes joined than the world size asks for",
+        ("world-size-mismatch", "master-unreachable", "rank-stuck", "firewall"),
+    ),
+    Symptom(
+        Message("RendezvousTimeoutError|torchelastic/role_info|torchelastic/assigned_ranks"),
+        "the launchers waited in vain for a node: one is missing, or two have the same node rank",
+        ("world-size-mismatch", "master-unreachable", "firewall"),
+    ),
+    Symptom(
+        Message("store->get(", r"store->get\('\d+:\d+'\) got error: (?:[Ww]ait timeout|Socket Timeout)"),
+        "{who} waited in vain for its peer's first send or receive",
+        ("collective-mismatch", "rank-stuck", "slow-rank"),
+    ),
+    Symptom(
+        Message("store->get(", r"store->get\('[^']*'\) got error: (?:[Ww]ait timeout|Socket Timeout)"),
+        "{who} waited in vain for a group's first member to reach that group's first collective",
+        ("slow-rank", "rank-stuck", "collective-mismatch"),
+    ),
+    Symptom(
+        Message("DDP expects same model"),
+        "DDP's first check read a parameter count that differs, which mostly follows from a rank that is late or "
+        "elsewhere",
+        ("collective-mismatch", "slow-rank", "model-mismatch", "p2p-broken"),
+    ),
+    Symptom(
+        messages.STORE_TIMEOUT,
+        "{who} waited in vain for another process to write to the store",
+        ("slow-rank", "world-size-mismatch", "rank-stuck", "collective-mismatch"),
+    ),
+    Symptom(
+        Message("reached monitoredBarrier|timed out in monitoredBarrier"),
+        "a rank missed monitored_barrier; only rank 0's log says which",
+        ("rank-stuck", "uneven-inputs", "slow-rank"),
+    ),
+    Symptom(
+        Message("misc/socket.cc:", r"misc/socket.cc:\d+ -> 2"),
+        "a socket call failed inside NCCL on {who}, with no warning to say why",
+        ("wrong-interface", "firewall", "container-network"),
+    ),
+    Symptom(
+        Message("ncclInvalidUsage|, invalid usage"),
+        'NCCL said "invalid usage" on {who}, and its reason was not logged',
+        ("duplicate-gpu", "world-size-mismatch", "shape-mismatch"),
+    ),
+    Symptom(
+        _STORE_LOST,
+        "the store went away while this launcher was still joining",
+        ("world-size-mismatch", "rank-exception", "master-unreachable"),
+        _in_the_launcher,
+    ),
+    Symptom(
+        Message("has failed to shutdown the rendezvous|has failed to send a keep-alive"),
+        "the launcher that hosted the rendezvous went away: its node failed, or it belonged to another job on the "
+        "same port",
+        ("rank-exception", "port-in-use", "job-terminated"),
+    ),
+    Symptom(messages.PEER_GONE, "{who} lost a peer, and why that peer left was not logged here", _PEER_ENDED),
+    Symptom(
+        Message("ncclSystemError|unhandled system error"),
+        "a system call failed inside NCCL on {who}, and its reason was not logged",
+        ("wrong-interface", "shm-too-small", "firewall", "container-network", "memlock-limit"),
+    ),
+    Symptom(
+        Message("ncclUnhandledCudaError|unhandled cuda error|Cuda failure"),
+        "a CUDA call failed inside NCCL on {who}",
+        ("cuda-oom", "gpu-arch-unsupported", "p2p-broken", "driver-mismatch", "nvls-failure"),
+    ),
+    Symptom(
+        Message("ncclInternalError|internal error", r"ncclInternalError|NCCL.*internal error"),
+        "NCCL reported an internal error on {who}",
+        ("wrong-interface", "nccl-version-mismatch", "duplicate-gpu"),
+    ),
+    Symptom(
+        Message(
+            "RendezvousConnectionError|client socket has failed to connect",
+            r"RendezvousConnectionError|client socket has failed to connect(?!.*(?:10049|errno: 9[79]))",
+        ),
+        "{who} could not reach the rendezvous store",
+        ("master-unreachable", "hostname-resolution", "firewall"),
+    ),
+    Symptom(
+        Message("CUDA error: unknown error|CUDA unknown error|CUDA driver initialization failed|busy or unavailable"),
+        "CUDA could not use the GPU on {who}",
+        ("gpu-fault", "driver-mismatch", "duplicate-gpu", "no-gpu-visible"),
+    ),
+    Symptom(
+        Message("exited unexpectedly|is killed by signal"),
+        "a DataLoader worker of {who} died",
+        ("host-oom", "shm-too-small", "rank-signal"),
+    ),
+    Symptom(
+        messages.DUMP_SIGNAL,
+        "{who} was told of a timeout or an error on some rank",
+        ("collective-mismatch", "rank-stuck", "slow-rank", "rank-exception"),
+    ),
+    Symptom(
+        Message("ncclInvalidArgument|, invalid argument, NCCL"),
+        'NCCL said "invalid argument" on {who}, and its reason was not logged',
+        ("world-size-mismatch", "invalid-device", "nccl-env-mismatch"),
+    ),
+    Symptom(
+        Message("Worker unexpectedly exits with a connection error|actor died unexpectedly"),
+        "a Ray worker died, and Ray does not know why",
+        ("host-oom", "rank-signal", "rank-exception"),
+    ),
+    Symptom(
+        Message("NET/IB : Unable to open device|Call to ibv_open_device failed"),
+        "{who} could not open one of its RDMA adapters",
+        ("ib-config", "library-missing"),
+        lambda hit, logs: messages.ended_badly(logs),
+    ),
+    Symptom(
+        Message("RendezvousClosedError"),
+        "the job had already ended on another node",
+        ("rank-exception", "world-size-mismatch", "job-terminated"),
+    ),
+)
+
+SYMPTOMS = (*BEFORE_WAITS, *AFTER_WAITS)

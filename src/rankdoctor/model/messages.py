@@ -1,0 +1,189 @@
+"""The lines that give a log its structure. Lines that point to one cause are in that cause's file."""
+
+import re
+
+from rankdoctor.model.logs import Logs, Message
+
+# Python and C++ errors
+TRACEBACK = Message("Traceback (most recent call last)|Exception ignored |--- Logging error ---")
+CHAINED = Message("During handling of the above exception|was the direct cause of the following")
+FRAME = Message('File "', r'File "(?P<file>[^"]+)", line (?P<line>\d+)(?:, in ?(?P<function>\S*))?', lines=1)
+BOXED_FRAME = Message("│ /", r"│ (?P<file>/\S+\.py):(?P<line>\d+) in")
+EXCEPTION = Message(
+    "Error|Exception|StopIteration|KeyboardInterrupt",
+    r"(?<![\w./(-])(?<!::)(?P<type>(?:[a-z_]\w*\.)*"
+    r"(?:(?:[A-Z]\w*)?(?:Error|Exception)|StopIteration|KeyboardInterrupt))(?:: ?(?P<message>.*)|\s*$)",
+)
+NATIVE_EXCEPTION = Message("what():", r"what\(\): +(?P<message>.*)")
+
+# Waiting for other ranks
+WATCHDOG = Message(
+    "WorkNCCL(",
+    r"(?:\[Rank (?P<member>\d+)\] (?:Watchdog caught|Caught) collective operation timeout: )?"
+    r"(?<!Collective )WorkNCCL\((?:SeqNum=(?P<seq>\d+), ?)?OpType=(?P<op>\w+),"
+    r"(?: ?NumelIn=(?P<input>\d+), ?NumelOut=(?P<output>\d+),)?(?: ?TensorShape=[^T]*)?"
+    r"(?: ?Timeout\(ms\)=(?P<ms>\d+)\)?)?",
+)
+GROUP_STATUS = Message(
+    "Timeout at NCCL work|detected by watchdog at work",
+    r"\[PG (?P<group>[^\]]*?) ?Rank (?P<member>\d+)\][^\[]*?work(?: sequence id)?: (?P<seq>\d+)",
+)
+DUMP_SIGNAL = Message("Last enqueued NCCL work", r"Last enqueued NCCL work: (?P<enqueued>-?\d+)")
+FAILED_STACK = Message("Stack trace of the failed collective:", lines=48)
+OLD_WATCHDOG = Message("Caught collective operation timeout|Timeout at NCCL work|watchdog got stuck for")
+GLOO_TIMEOUT = Message("Timed out waiting ", r"Timed out waiting (?P<ms>\d+)ms for (?:recv|send) operation")
+STORE_TIMEOUT = Message(
+    "Socket Timeout|wait timeout|Wait timeout|waitForInput",
+    r"Socket Timeout|(?:[Ww]ait timeout|waitForInput.* timed out)(?: after (?P<ms>\d+)ms)?",
+)
+MONITORED_BARRIER = Message(
+    "failed to pass monitoredBarrier",
+    r"Ranks? (?P<ranks>\d+(?:, ?\d+)*) failed to pass monitoredBarrier in (?P<ms>\d+)",
+)
+FINGERPRINT = Message(
+    "is running collective|is running inconsistent collective",
+    r"Rank (?P<member>\d+) is running (?:inconsistent )?collective: "
+    r"CollectiveFingerPrint\((?:SequenceNumber=(?P<seq>\d+)(?:, ?)?)?"
+    r"OpType=(?P<op>\w+)(?:, TensorShape=\[(?P<shape>[^\]]*)\](?:, TensorDtypes=(?P<dtype>\w+))?)?",
+)
+PEER_GONE = Message(
+    "Connection closed by|Connection reset by|remote process exit|Broken pipe|Failed to recv, got 0"
+    "|communicator was ab",
+    r"Connection closed by (?:remote )?peer|Connection reset by|remote process exit|Broken pipe|Failed to recv, got 0"
+    r"|communicator was aborted",
+)
+LEFT_GROUP = Message("destroy_process_group() was not called|process group has NOT been destroyed")
+BARRIER_WARNING = Message("barrier(): using the device|to perform barrier as devices used")
+
+# Launchers
+WORKER_FAILED = Message(
+    "failed (exitcode", r"failed \(exitcode: (?P<code>-?\d+)\) local_rank: (?P<local>\d+) \(pid: (?P<pid>\d+)"
+)
+FAILURE_RANK = Message("(local_rank: ", r"rank +: (?P<rank>\d+) \(local_rank: (?P<local>\d+)\)", lines=2)
+FAILURE_HOST = Message("host      :|host :", r"host +: (?P<host>\S+)")
+CLOSING = Message("closing signal|Unable to shutdown process", r"(?:Sending|Unable to shutdown) process (?P<pid>\d+)")
+LAUNCHER_SIGNAL = Message(
+    "death signal|got signal: ",
+    r"(?:Received (?:Signals\.)?|got signal: )(?P<signal>\d+|SIG[A-Z]+)(?: death signal|\s*$)",
+)
+CANCELLED = Message(
+    "CANCELLED AT", r"(?P<what>JOB|STEP) \S+ (?:ON \S+ )?CANCELLED AT \S+(?: DUE TO (?P<why>[A-Z ]*[A-Z]))?"
+)
+TASK_ENDED = Message("srun: error", r"srun: error: (?P<host>\S+): tasks? (?P<tasks>[\d,-]+): (?P<how>.*)")
+SPAWNED_ENDED = Message(
+    " terminated with ",
+    r"[Pp]rocess (?P<local>\d+) terminated with (?:signal (?P<signal>SIG\w+)|exit code (?P<code>\d+))",
+)
+SPAWNED_RAISED = Message("terminated with the following error", r"Process (?P<local>\d+) terminated with the following")
+MPI_ENDED = Message(
+    "exited on signal", r"rank (?P<rank>\d+) with PID \d+ on node (?P<host>\S+) exited on signal (?P<signal>\d+)"
+)
+COMMAND_ENDED = Message(
+    "exits with return code|returned non-zero exit status|died with <Signals|terminated with code",
+    r"(?:exits with return code = |non-zero exit status |terminated with code )(?P<code>-?\d+)"
+    r"|died with <Signals\.(?P<signal>SIG\w+)",
+)
+CRASH = Message(
+    "Segmentation fault|Bus error|Illegal instruction|Floating point exception|Killed|Aborted|killed by signal",
+    r"(?:^|\d+ +|Fatal Python error: |[Ss]ignal:? (?:\d+ \()?)"
+    r"(?P<how>Segmentation fault|Bus error|Illegal instruction|Floating point exception|Aborted|Killed)"
+    r"(?=\s*$|  | \(|[.:)]| python| torchrun)",
+)
+STARTED = Message(
+    "Setting OMP_NUM_THREADS|NCCL version |GLOBAL_RANK: |Starting elastic_operator|Restarting worker group",
+    r"Setting OMP_NUM|NCCL version \S+\+cuda|GLOBAL_RANK: |Starting elastic_operator"
+    r"|(?P<restart>Restarting worker group)",
+)
+SUCCEEDED = Message(
+    "Destroy COMPLETE|successfully finished|exits successfully|raining finished|raining complete"
+    "|`Trainer.fit` stopped|Out of bounds values : 0 OK",
+)
+NCCL_CLOSED = Message("Abort COMPLETE")
+"""Older torch ends a healthy job's communicators this way too."""
+MEMBER = Message("GLOBAL_RANK: ", r"GLOBAL_RANK: (?P<rank>\d+), MEMBER: \d+/(?P<world>\d+)")
+ALL_MEMBERS = Message("All distributed processes registered|All DDP processes registered")
+
+# What NCCL chose
+NCCL_VERSION = Message("NCCL version ", r"NCCL version (?P<version>\d+\.\d+\.\d+)")
+NCCL_INIT = Message(
+    "Init COMPLETE|Init START",
+    r"rank (?P<rank>\d+) nranks (?P<world>\d+) cudaDev \d+.{0,160}?- Init (?P<stage>COMPLETE|START)",
+)
+NCCL_NODES = Message(" nNodes ", r" nNodes (?P<nodes>\d+)")
+BOOTSTRAP = Message(
+    "Bootstrap : Using|Bootstrap: Using", r"Bootstrap ?: Using (?:\[0\])?(?P<interface>[^:\s]+):(?P<address>[^<\s]+)"
+)
+NETWORK = Message("Using network ", r"INFO Using network (?P<network>\w[\w ]*)")
+ROUTE = Message(
+    "Channel 00|Ring 00",
+    r"00(?:/\d+)? : \d+\S* -> \d+\S* (?:\[\w+\] )?via (?P<route>P2P|SHM|direct shared memory|NET/\w+)",
+)
+NCCL_SETTING = Message(" set by environment to ", r"(?P<name>NCCL_\w+) set by environment to (?P<value>\S*[^\s.])")
+CUDA_DRIVER = Message("cudaDriverVersion ", r"cudaDriverVersion (?P<version>\d+)")
+NCCL_WARNING = Message("NCCL WARN ", r"NCCL WARN (?!Failed to open libibverbs|NET/IB : .*non-fatal)(?P<text>.*)")
+CONNECT_FAILED = Message(
+    "Connect to |connect to |SO_ERROR|] connect [",
+    r"(?:[Cc]onnect to |SO_ERROR: [^,]*, remote=\[|\] connect \[)"
+    r"(?P<address>[\w.:-]+)(?:%(?P<interface>[\w.-]+))?(?:<\d+> (?:failed|returned)|\]:\d+)",
+)
+"""Between ranks, by NCCL or Gloo. The store's client has other words."""
+STORE_UNREACHED = Message(
+    "client socket has timed out|TCP client failed to connect",
+    r"(?:client socket has timed out after \w+ while trying to connect to \(|connect/validate to host )"
+    r"(?P<address>[^\s,]+)(?:, |:)(?P<port>\d+)",
+)
+IB_COMPLETION = Message(
+    "Got completion ",
+    r"Got completion (?:from peer (?P<peer>[^<\s]+)\S* )?with (?:error |status=(?:\w+\()?)(?P<status>\d+)",
+)
+
+# nvidia-smi and its topology matrix
+SMI_DRIVER = Message("Driver Version: ", r"Driver Version: (?P<version>[\d.]+)")
+SMI_GPU = Message(" 0000", r"\| +\d+ +(?P<name>\S.*?) +O(?:n|ff) +\| +0000\w*:\w\w:\w\w\.\d O\w+ *\| +(?P<ecc>\S+)")
+SMI_LOAD = Message("MiB / ", r"\d+MiB / +\d+MiB \| +(?P<load>\d+)%")
+TOPOLOGY = Message("GPU0\t|GPU0 ", r"GPU0\s+X\s+(?P<links>(?:(?:NV\d+|PIX|PXB|PHB|NODE|SYS|SOC)\s*)+)")
+
+STRUCTURE = tuple(value for value in list(globals().values()) if isinstance(value, Message))
+
+TIMEOUTS = (WATCHDOG, OLD_WATCHDOG, GLOO_TIMEOUT, MONITORED_BARRIER)
+"""A rank gave up waiting in a collective."""
+EXITS = (WORKER_FAILED, FAILURE_RANK, TASK_ENDED, SPAWNED_ENDED, SPAWNED_RAISED, MPI_ENDED, COMMAND_ENDED, CRASH)
+TERMINATIONS = (LAUNCHER_SIGNAL, CANCELLED)
+
+_RELAYED = (
+    r"ChildFailed|CalledProcess|Process(?:Raised|Exited)|SignalExc|KeyboardInterrupt|Rendezvous|Dist[A-Z]\w*Error"
+    r"|DistError"
+    r"|BrokenPipe|ConnectionReset|RayTask|RayActor|ActorDied|ActorUnavail|WorkerCrashed|TrainingFailed|DeadlockDetected"
+)
+_COMMUNICATION = (
+    r"NCCL (?:[Ee]rror|communicator|watchdog)|nccl[A-Z]|WorkNCCL|[Gg]loo|c10d|Socket Timeout|client socket"
+    r"|server socket"
+    r"|[Cc]onnection (?:reset|closed|refused|timed out)|Broken pipe|connect\(\) timed out|Timed out (?:waiting"
+    r"|initializing|after)"
+    r"|[Ww]ait timeout|monitoredBarrier|mismatch between collectives|DDP expects same model|more than 1EB|Stop_waiting"
+    r"|Transport endpoint|Failed to recv|No route to host|Network is unreachable|CUDA (?:driver )?error: unknown error"
+    r"|is killed by signal|exited unexpectedly|watchdog thread|Caught \w+ in (?:DataLoader|replica|pin)"
+)
+
+
+def is_knock_on(error_type: str, message: str) -> bool:
+    """The exception only passes on a failure: of another process, of a wait or of the communication library."""
+    if re.search(_RELAYED, error_type):
+        return True
+    plain = error_type.rpartition(".")[2] in ("RuntimeError", "TimeoutError", "OutOfMemoryError", "Exception", "what()")
+    return (plain or message.startswith("Caught ")) and bool(re.search(_COMMUNICATION, message))
+
+
+def ended_badly(logs: Logs) -> bool:
+    """The logs show that the job froze, gave up waiting or lost a process."""
+    return logs.hung or any(logs.find(message) for message in (*TIMEOUTS, *EXITS, *TERMINATIONS))
+
+
+def spans_hosts(logs: Logs) -> bool:
+    """The logs show that the job ran on more than one host."""
+    return (
+        len(logs.hosts) > 1
+        or any(hit.values["nodes"] != "1" for hit in logs.find(NCCL_NODES))
+        or any(hit.values["route"].startswith("NET") for hit in logs.find(ROUTE))
+        or any(hit.values["rank"] != hit.values["local"] for hit in logs.find(FAILURE_RANK))
+    )

@@ -1,0 +1,1 @@
+"""Reads the dumps of torch's Flight Recorder."""

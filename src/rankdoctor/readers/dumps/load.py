@@ -1,0 +1,148 @@
+"""Loads one dump as plain data and keeps only its last calls."""
+
+import contextlib
+import gc
+import io
+import json
+import math
+import pickle
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+from rankdoctor.model.calls import Call
+from rankdoctor.model.source import Frame, Stack
+from rankdoctor.readers.dumps.abridge import CUT, abridged
+from rankdoctor.readers.logs.endings import is_users
+from rankdoctor.readers.operations import agreed_size, operation
+
+_KEYS = (b"pg_config", b"pg_status", b"profiling_name", b"collective_seq_id", b"comm_lib_version", b"nccl_version")
+_MOST_UNFINISHED = 32
+"""With more unfinished calls than this, the whole file is loaded."""
+_PEER = re.compile(r"(?:->|<-)(\d+)")
+
+
+class Entry(NamedTuple):
+    group: str
+    number: int
+    """Its place among the group's collectives, or among its sends and receives."""
+    call: Call
+    """For a send or a receive, `root` is the peer's rank within the group."""
+    is_p2p: bool
+    pending: bool
+    created_ns: int
+
+
+@dataclass(frozen=True)
+class Dump:
+    name: str
+    rank: int
+    groups: dict[str, tuple[str, str]]
+    """By name: the description, and the members as torch printed them."""
+    entries: list[Entry]
+    is_gloo: bool = False
+
+
+class BrokenDump(Exception):
+    """The message says what is wrong with the file."""
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise BrokenDump(f"asks to load {module}.{name}, which no dump needs")
+
+
+def looks_like_dump(head: bytes) -> bool:
+    opening = head[:1] == b"\x80" or head.lstrip(b"\xef\xbb\xbf \r\n\t")[:1] == b"{"
+    bare = b"entries" in head[:64] and (b"frames" in head or b"version" in head[:64])
+    return opening and (bare or any(key in head for key in _KEYS))
+
+
+def load_dump(data: bytes, name: str, rank: int, depth: int) -> Dump:
+    """Keep every unfinished call and the `depth` calls before those."""
+    if short := abridged(data, depth + _MOST_UNFINISHED):
+        with contextlib.suppress(BrokenDump):
+            return _loaded(short, name, rank, depth)
+    return _loaded(data, name, rank, depth)
+
+
+def _loaded(data: bytes, name: str, rank: int, depth: int) -> Dump:
+    # A dump is hundreds of thousands of containers with no cycle among them; collecting would double the time.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        if data.startswith(b"\x80"):
+            return _reduced(_PlainUnpickler(io.BufferedReader(io.BytesIO(data))).load(), name, rank, depth)
+        return _reduced(json.loads(data), name, rank, depth)
+    except (pickle.UnpicklingError, EOFError, json.JSONDecodeError) as error:
+        raise BrokenDump("is cut short or damaged") from error
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, MemoryError, RecursionError) as error:
+        raise BrokenDump("is damaged, or in a format that is not known") from error
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _reduced(data: dict[str, Any], name: str, rank: int, depth: int) -> Dump:
+    groups = {
+        str(key): (str(group.get("desc", "")), str(group["ranks"])) for key, group in data.get("pg_config", {}).items()
+    }
+    completed = {
+        str(key): int(status["last_completed_collective"]) for key, status in data.get("pg_status", {}).items()
+    }
+    records = data.get("entries", [])
+    is_gloo = bool(records) and str(records[-1]["profiling_name"]).startswith("gloo")
+    calls: dict[object, Call] = {}
+    entries: list[Entry] = []
+    settled: set[tuple[str, bool]] = set()
+    for record in reversed(records):
+        if record is CUT:
+            raise BrokenDump("lacks some of its entries")
+        group = str(record["process_group"][0] if "process_group" in record else record["pg_id"])
+        call = _call(record, calls)
+        is_p2p = bool(record.get("is_p2p")) or call.op in ("send", "recv")
+        number = int(record.get("p2p_seq_id" if is_p2p else "collective_seq_id", record.get("seq_id", 0)))
+        # `state` can say "completed" of a call that never began, and stays "scheduled" for the parts of a batch.
+        done = record.get("state") == "completed" and (
+            record.get("retired", True) or number <= completed.get(str(record.get("pg_id")), number)
+        )
+        if record.get("retired") if is_gloo else done:
+            settled.add((group, is_p2p))
+        pending = (group, is_p2p) not in settled
+        entries.append(Entry(group, number, call, is_p2p, pending, int(record.get("time_created_ns") or 0)))
+        depth -= not pending
+        if depth <= 0:
+            break
+    return Dump(name, rank, groups, entries[::-1], is_gloo)
+
+
+def _call(record: dict[str, Any], known: dict[object, Call]) -> Call:
+    """A job repeats a few calls over and over, and torch's pickles share their frames, so each is built once."""
+    frames = record.get("frames")
+    inputs, outputs, dtypes = record.get("input_sizes"), record.get("output_sizes"), record.get("input_dtypes")
+    name, given, taken = str(record["profiling_name"]), _elements(inputs), _elements(outputs)
+    key = (name, given, taken, *(dtypes or ()), *map(id, frames or ()))
+    if key not in known:
+        op = operation(name)
+        peer = _PEER.search(name)
+        in_reducer = op == "all_reduce" and frames == [] and "autograd" in record.get("thread_name", "")
+        size = agreed_size(op, given, taken)
+        known[key] = Call(
+            op,
+            size,
+            dtype=str(dtypes[0]) if dtypes and size is not None else None,
+            root=int(peer[1]) if peer else None,
+            elements=given,
+            via="ddp-gradients" if in_reducer else "",
+            stack=_stack(frames or []),
+        )
+    return known[key]
+
+
+def _elements(shapes: list[list[int]] | None) -> int | None:
+    return sum([math.prod(map(int, shape)) for shape in shapes]) if shapes else None
+
+
+def _stack(frames: list[dict[str, Any]]) -> Stack:
+    python = [frame for frame in frames if frame["filename"].endswith(".py") and is_users(frame["filename"])]
+    return tuple(Frame(frame["filename"], int(frame["line"]), str(frame["name"])) for frame in python)

@@ -1,0 +1,235 @@
+"""Works out from tracebacks and launchers' reports how each process ended, and which endings only follow others."""
+
+import functools
+import re
+import signal
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from rankdoctor.model import messages
+from rankdoctor.model.logs import WENT_ON, Hit, Logs, Speaker
+from rankdoctor.model.ranks import Ending, Raised
+from rankdoctor.model.report import Quote
+from rankdoctor.model.source import Frame, Stack
+
+_LIBRARY = re.compile(
+    r"(?:site|dist)-packages|[/\\][Ll]ib(?:64)?[/\\](?:python[\d.]+[/\\])?\w+(?:[/\\]\w+)?\.py$|^<|/bin/\w+$"
+)
+_PREFIX = re.compile(r"^.*?(?:\[rank\d+\]:|<std(?:out|err)>:|pid=[^)]*\))|^\s*\d+: ")
+_WORDS = re.compile(r"[A-Za-z]{2,} [a-z]{2,}|WARN|[Ww]arning|#|=\s|raise |except ")
+_SIGNAL_WORDS = {
+    "Segmentation fault": signal.SIGSEGV,
+    "Bus error": signal.SIGBUS,
+    "Illegal instruction": signal.SIGILL,
+    "Floating point exception": signal.SIGFPE,
+    "Aborted": signal.SIGABRT,
+    "Killed": signal.SIGKILL,
+    "Out Of Memory": signal.SIGKILL,
+    "Terminated": signal.SIGTERM,
+}
+_WINDOWS_ACCESS_VIOLATION = 0xC0000005
+_STOPPED = (*messages.TIMEOUTS, *messages.TERMINATIONS)
+_TROUBLE = (messages.WORKER_FAILED, messages.CONNECT_FAILED, messages.PEER_GONE, messages.STORE_UNREACHED)
+_MOST_TASKS = 100_000
+
+
+@dataclass(frozen=True)
+class Ended:
+    speaker: Speaker
+    ending: Ending
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(file: str) -> bool:
+    return not _LIBRARY.search(file)
+
+
+def read_endings(logs: Logs) -> list[Ended]:
+    """Exceptions first, then signals and exit codes, then ranks that left quietly. Each kind is in the logs' order."""
+    raised = list(_exceptions(logs))
+    exits = list(_exits(logs, raised))
+    return [*_with_launchers_ranks(raised, exits), *exits, *_quiet_exits(logs, [*raised, *exits])]
+
+
+def _exceptions(logs: Logs) -> Iterator[Ended]:
+    parts = (messages.TRACEBACK, messages.CHAINED, messages.FRAME, messages.BOXED_FRAME, messages.SPAWNED_RAISED)
+    by_process = defaultdict(list)
+    for message in (*parts, messages.EXCEPTION, messages.NATIVE_EXCEPTION):
+        for hit in logs.find(message):
+            by_process[hit.quote.source, hit.speaker].append((hit.at, message, hit))
+    for events in by_process.values():
+        found: list[Ended] = []
+        frames: list[Hit] = []
+        chained = ignored = False
+        spawned: int | None = None
+        for _, message, hit in sorted(events, key=lambda event: event[0]):
+            if message is messages.TRACEBACK:
+                frames, ignored = [], ignored or "Traceback" not in hit.quote.text
+            elif message is messages.CHAINED:
+                chained = bool(found)
+            elif message is messages.SPAWNED_RAISED:
+                spawned = int(hit.values["local"])
+            elif message in parts:
+                frames.append(hit)
+            elif ending := _exception(logs, hit, frames):
+                speaker = hit.speaker if spawned is None else hit.speaker._replace(local_rank=spawned)
+                if not ignored:
+                    _add(found, Ended(speaker, ending), chained)
+                frames, chained, ignored, spawned = [], False, False, None
+        yield from found
+
+
+def _add(found: list[Ended], ended: Ended, chained: bool) -> None:
+    """Of a chain, the last link is reported, unless the chain began with another process's failure."""
+    if not chained:
+        found.append(ended)
+    elif not found[-1].ending.knock_on and not ended.ending.knock_on:
+        found[-1] = ended
+
+
+def _exception(logs: Logs, hit: Hit, frames: list[Hit]) -> Ending | None:
+    kind = re.sub(r"^(\w+)\1+$", r"\1", hit.values.get("type", "what()"))
+    text = hit.values.get("message", "").lstrip(": ").strip()
+    before = hit.quote.text.partition(kind)[0]
+    starts_line = kind == "what()" or not _WORDS.search(_PREFIX.sub("", before))
+    # Source lines and warnings name exceptions too. A real one has two of these three marks.
+    if kind == "Error" or sum(map(bool, (starts_line, frames, text))) < 2:
+        return None
+    if not text and kind in ("RuntimeError", "Exception"):
+        return None
+    went_on = hit.steps_after == WENT_ON or (hit.steps_after and not frames and not messages.ended_badly(logs))
+    if went_on and not _is_listed_as_failed(logs, hit):
+        return None
+    error = Raised("a C++ exception" if kind == "what()" else kind, text, _stack(frames), quote=hit.quote)
+    late = logs.follows(hit, _STOPPED) or (logs.follows(hit, _TROUBLE) and not error.stack)
+    knock_on = late or messages.is_knock_on(kind, text)
+    return Ending("exception", 1, error, error.stack, exact=True, knock_on=knock_on, at_ns=hit.at, quote=hit.quote)
+
+
+def _is_listed_as_failed(logs: Logs, hit: Hit) -> bool:
+    """Steps after a rank's last words can be other ranks' buffered output."""
+    listed = any(one.rank == hit.rank and one.values["code"] == "1" for one in logs.find(messages.FAILURE_RANK))
+    return listed and not any(one.rank == hit.rank and one.at > hit.at for one in logs.find(messages.TRACEBACK))
+
+
+def _stack(frames: list[Hit]) -> Stack:
+    stack = []
+    for hit in reversed(frames):
+        if is_users(hit.values["file"]):
+            code = _PREFIX.sub("", hit.more[0]).strip() if hit.more else ""
+            code = "" if re.search(r'File "|Error\b.*:|NCCL ', code) else code
+            stack.append(Frame(hit.values["file"], int(hit.values["line"]), hit.values.get("function", ""), code))
+    return tuple(dict.fromkeys(stack))
+
+
+def _reports(logs: Logs) -> Iterator[tuple[Hit, Speaker, int]]:
+    """Every report that a process ended, with its status as Python gives it: minus the number for a signal."""
+    tabled = {(hit.quote.source, hit.speaker.pid) for hit in logs.find(messages.FAILURE_RANK)}
+    for hit in logs.find(messages.FAILURE_RANK):
+        yield hit, hit.speaker, _status(hit)
+    for hit in logs.find(messages.WORKER_FAILED):
+        if (hit.quote.source, pid := int(hit.values["pid"])) not in tabled:
+            yield hit, Speaker(pid=pid, local_rank=int(hit.values["local"])), _status(hit)
+    for hit in logs.find(messages.SPAWNED_ENDED):
+        yield hit, Speaker(local_rank=int(hit.values["local"])), _status(hit)
+    if logs.find(messages.WORKER_FAILED, messages.FAILURE_RANK, messages.SPAWNED_ENDED, messages.LAUNCHER_SIGNAL):
+        return
+    for hit in logs.find(messages.MPI_ENDED):
+        yield hit, Speaker(int(hit.values["rank"]), hit.values["host"]), _status(hit)
+    for hit in logs.find(messages.TASK_ENDED):
+        for task in _expanded(hit.values["tasks"]):
+            yield hit, Speaker(task, hit.values["host"]), _status(hit)
+    # DeepSpeed's closing line names the last rank that it started, whichever one failed.
+    if not logs.find(messages.MPI_ENDED, messages.TASK_ENDED):
+        for hit in logs.find(messages.CRASH) or logs.find(messages.COMMAND_ENDED):
+            yield hit, hit.speaker, _status(hit)
+
+
+def _expanded(tasks: str) -> Iterator[int]:
+    for first, last in re.findall(r"(\d{1,6})(?:-(\d{1,6}))?", tasks):
+        yield from range(int(first), min(int(last or first), _MOST_TASKS) + 1)
+
+
+def _status(hit: Hit) -> int:
+    if name := hit.values.get("signal"):
+        return -int(name if name.isdigit() else getattr(signal, name, signal.SIGABRT))
+    how = hit.values.get("how", "")
+    if number := next((number for words, number in _SIGNAL_WORDS.items() if how.startswith(words)), None):
+        return -number
+    code = int(next(iter(re.findall(r"-?\d{1,18}", hit.values.get("code", how))), 1))
+    if code == _WINDOWS_ACCESS_VIOLATION:
+        return -signal.SIGSEGV
+    # A shell reports a signal as 128 plus its number; a wrapper passes minus the number on as an unsigned byte.
+    return 128 - code if 128 < code < 160 else code - 256 if 240 < code < 251 else code
+
+
+def _exits(logs: Logs, raised: list[Ended]) -> Iterator[Ended]:
+    closed = {(hit.quote.source, int(hit.values["pid"])) for hit in logs.find(messages.CLOSING)}
+    gave_up = {hit.rank for hit in logs.find(*messages.TIMEOUTS, messages.PEER_GONE, messages.DUMP_SIGNAL)}
+    origins = [ended.ending for ended in raised if not ended.ending.knock_on]
+    reports = list(_reports(logs))
+    only_terminated = all(status == -signal.SIGTERM for _, _, status in reports)
+    # An abort is how torch ends a rank after any error, so it is the origin only in a log that shows there was none.
+    is_whole = logs.has_steps or logs.find(messages.STARTED, messages.TASK_ENDED, messages.PEER_GONE)
+    unexplained = [ended for ended in raised if ended.speaker.rank is None or ended.speaker.rank not in gave_up]
+    aborts_explained = (
+        not is_whole
+        or bool(logs.find(*messages.TIMEOUTS, messages.NATIVE_EXCEPTION))
+        or any(ended.ending.stack for ended in unexplained)
+    )
+    for hit, speaker, status in reports:
+        known = speaker.rank is not None and gave_up != {None}
+        knock_on = (
+            (hit.quote.source, speaker.pid) in closed
+            or (logs.follows(hit, messages.TERMINATIONS) and status != -signal.SIGSEGV)
+            or (speaker.rank in gave_up if known else logs.follows(hit, messages.TIMEOUTS))
+            or (status == -signal.SIGTERM and not (only_terminated and len(reports) == 1 and not raised))
+            or (status == -signal.SIGABRT and (aborts_explained or (bool(gave_up) and not known)))
+            or (status != -signal.SIGKILL and bool(origins))
+            # Python gives 1 for any exception and argparse 2, so these say only that the reason is elsewhere.
+            or status in (0, 1, 2, 120, 255)
+            or (status > 0 and bool(raised))
+        )
+        if status < 0:
+            yield Ended(speaker, Ending("signal", -status, knock_on=knock_on, at_ns=hit.at, quote=hit.quote))
+        else:
+            yield Ended(speaker, Ending("exit", status, knock_on=knock_on, at_ns=hit.at, quote=hit.quote))
+
+
+def _with_launchers_ranks(raised: list[Ended], exits: list[Ended]) -> Iterator[Ended]:
+    """Older torch puts no rank before a traceback. A file's only traceback belongs to its only exit with code 1."""
+    failed, own = defaultdict(list), defaultdict(list)
+    for ended in exits:
+        if ended.ending.kind == "exit" and ended.ending.quote:
+            failed[ended.ending.quote.source].append(ended.speaker)
+    for ended in raised:
+        if ended.ending.quote and (ended.ending.stack or not ended.ending.knock_on):
+            own[ended.ending.quote.source].append(ended)
+    for ended in raised:
+        source = ended.ending.quote.source if ended.ending.quote else ""
+        certain = ended.speaker.rank is None and own[source] == [ended] and len(failed[source]) == 1
+        yield replace(ended, speaker=failed[source][0]) if certain else ended
+
+
+def _quiet_exits(logs: Logs, others: list[Ended]) -> Iterator[Ended]:
+    """Ranks that ran Python's exit handlers with no error, before the others lost them or timed out."""
+    complaints = (*messages.TIMEOUTS, messages.PEER_GONE)
+    complained = logs.find(*complaints)
+    busy = {ended.speaker.rank for ended in others} | {
+        hit.rank for hit in (*complained, *logs.find(messages.DUMP_SIGNAL))
+    }
+    if not complained or any(not ended.ending.knock_on for ended in others):
+        return
+    for hit in logs.find(messages.LEFT_GROUP):
+        if hit.rank is not None and hit.rank not in busy and not logs.follows(hit, messages.TIMEOUTS):
+            yield Ended(hit.speaker, Ending("finished", 0, at_ns=hit.at, quote=hit.quote))
+    # torchrun's table leaves out a rank that exited with code 0. Only newer ones list the ranks that torchrun ended.
+    table = logs.find(messages.FAILURE_RANK)
+    closed = {int(hit.values["pid"]) for hit in logs.find(messages.CLOSING)}
+    if closed and closed <= {hit.speaker.pid for hit in table} and not messages.spans_hosts(logs):
+        listed = [int(hit.values["rank"]) for hit in table]
+        world = max((int(hit.values["world"]) for hit in logs.find(messages.NCCL_INIT)), default=max(listed))
+        for rank in sorted(set(range(min(world, _MOST_TASKS))) - busy):
+            quote = Quote(table[0].quote.source, None, f"torchrun's table of failures does not list rank {rank}")
+            yield Ended(Speaker(rank), Ending("finished", 0, at_ns=table[0].at, quote=quote))

@@ -1,0 +1,85 @@
+"""Undoes what terminals, forums and notebooks do to a log. Every line keeps its number."""
+
+import html
+import re
+from collections import Counter
+
+_ESCAPES = re.compile(rb"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
+_PRINTED_ESCAPES = re.compile(r"(?:\^\[|\\x1b|\\u001b|\\033|ESC|[\ufffd␛])?\[(?:\d{1,2};){0,4}\d{1,3}m")
+_MARKUP = re.compile(r"^(?:> ?)+|(?<!\*)\*\*(?!\*)|\\(?=[_\[\]<>*])")
+_LINE_START = re.compile(
+    r'[\s>]*(?:\[(?:rank|default)\d|\[[EWI][ \d]|[EWI]\d{4} |\[?\d{4}-\d\d-\d\d|File "|Traceback|#\d|frame #'
+    r"|\(\w* ?pid="
+    r"|[-=*│╭╰|+]{3}"
+    r"|[│|]|[\w.-]+:\d+:\d+ |[\w.]+(?:Error|Exception): |(?:srun|slurmstepd)\b)"
+)
+_NARROWEST = 60
+_USUAL_WIDTHS = (80, 100, 120, 132, 160, 200)
+_TYPOGRAPHY = str.maketrans({"\xa0": " ", "\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u200b": None})
+
+
+def without_colour(data: bytes) -> bytes:
+    return _ESCAPES.sub(b"", data) if b"\x1b" in data else data
+
+
+def mend_paste(text: str) -> tuple[str, bool]:
+    """Return the text as its program wrote it, and whether its lines had to be turned round.
+
+    A carriage return in the result ends a line without counting as one.
+    """
+    text = text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+    text = without_colour(text.translate(_TYPOGRAPHY).replace("\0", "").encode(errors="replace")).decode()
+    lines = [_MARKUP.sub("", line) for line in _unwrapped(_PRINTED_ESCAPES.sub("", text).split("\n"))]
+    backwards = _is_backwards(lines)
+    text = "\n".join(_unescaped(line) for line in (reversed(lines) if backwards else lines))
+    return text, backwards
+
+
+def _unescaped(line: str) -> str:
+    """Open up a traceback that was printed as a Python or JSON string, and HTML's entities."""
+    if "\\n" in line:
+        line = line.replace("\\n", "\r").replace('\\"', '"').replace("\\'", "'")
+    return html.unescape(line) if "&gt;" in line or "&quot;" in line or "&#39;" in line else line
+
+
+def _unwrapped(lines: list[str]) -> list[str]:
+    """Join what a terminal cut at its edge, or rich between words, and leave empty lines in its place."""
+    width = _terminal_width(lines)
+    joined: list[str] = []
+    head = 0
+    for index, line in enumerate(lines):
+        before = lines[index - 1] if index else ""
+        cut = len(before) == width or (len(before) >= _NARROWEST and before[-1] == " ")
+        if cut and line and not before.endswith("  ") and not _starts_afresh(line, joined[head]):
+            joined[head] += line
+            joined.append("")
+        else:
+            head = index
+            joined.append(line)
+    return joined
+
+
+def _terminal_width(lines: list[str]) -> int | None:
+    """The length that several lines have and hardly any exceeds, or that of the longest line if it is a usual width."""
+    lengths = Counter(len(line) for line in lines if len(line) >= _NARROWEST)
+    longer = 0
+    for width in sorted(lengths, reverse=True):
+        if lengths[width] >= 2 and lengths[width] > 2 * longer:
+            return width
+        longer += lengths[width]
+    longest = max(range(len(lines)), key=lambda index: len(lines[index]))
+    broken = len(lines[longest]) in _USUAL_WIDTHS and "".join(lines[longest + 1 : longest + 2]).strip()
+    return len(lines[longest]) if broken else None
+
+
+def _starts_afresh(line: str, previous: str) -> bool:
+    return bool(_LINE_START.match(line)) or re.sub(r"\d", "0", line[:8]) == re.sub(r"\d", "0", previous[:8])
+
+
+def _is_backwards(lines: list[str]) -> bool:
+    """Log viewers list the newest line first. A traceback's heading then comes below its frames."""
+    filled = [line for line in lines if line.strip()]
+    heads = [index for index, line in enumerate(filled) if "Traceback (most recent call last)" in line]
+    above = [index for index in heads if index and 'File "' in filled[index - 1]]
+    below = [index for index in heads if any('File "' in line for line in filled[index + 1 : index + 2])]
+    return len(above) > len(below)

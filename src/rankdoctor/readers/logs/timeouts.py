@@ -1,0 +1,173 @@
+"""Turns watchdog and debug lines into calls, so that the matcher can compare them and find who is absent."""
+
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from rankdoctor.match.collectives import compare
+from rankdoctor.model import messages
+from rankdoctor.model.calls import UNKNOWN_OP, Call, Divergence, Group
+from rankdoctor.model.logs import Bar, Hit, Logs
+from rankdoctor.model.source import Frame
+from rankdoctor.model.waits import LateRank, Stall, Wait
+from rankdoctor.readers.logs.endings import is_users
+from rankdoctor.readers.operations import agreed_size, operation
+
+_DEFAULT = "0"
+_UNKNOWN = "?"
+_STACK_LINE = re.compile(r"#(\d+) (\S+) from (.+):(\d{1,9})\s*$")
+_DEFAULT_TIMEOUT_MS = 1_800_000
+_LARGEST_WORLD = 1_000_000
+
+
+def world_size(logs: Logs) -> int:
+    """At least this many ranks took part."""
+    sizes = [int(hit.values["world"]) for hit in logs.find(messages.NCCL_INIT, messages.MEMBER)]
+    ranks = [hit.rank + 1 for hits in logs.hits.values() for hit in hits if hit.rank is not None]
+    members = [int(hit.values.get("member", 0)) + 1 for hit in logs.find(messages.WATCHDOG, messages.FINGERPRINT)]
+    return max((size for size in (*sizes, *ranks, *members) if size <= _LARGEST_WORLD), default=0)
+
+
+def _group(name: str, world: int, statuses: Sequence[Hit] = ()) -> Group:
+    """Logs list no members. A group in which ranks keep their global numbers holds all the lower ranks too."""
+    if name == _DEFAULT:
+        return Group(name, tuple(range(world)), is_default=True)
+    ranks = {(hit.rank, int(hit.values["member"])) for hit in statuses}
+    from_zero = ranks and all(rank == member for rank, member in ranks)
+    return Group(name, tuple(range(min(world, max(member for _, member in ranks) + 1))) if from_zero else ())
+
+
+def _group_name(label: str) -> str:
+    """From `ID 2 PG GUID 7(tp)`, `0 (default_pg)` or `3`. Only the GUID is the same on every member."""
+    found = re.search(r"GUID (\w+)", label) or re.search(r"(\w+)", label.removeprefix("ID "))
+    return found[1] if found else _UNKNOWN
+
+
+def timed_out(logs: Logs, world: int) -> list[Wait]:
+    """Each call in which a rank timed out, lowest number first. torch prints each up to three times."""
+    statuses = logs.find(messages.GROUP_STATUS)
+    names = {(_rank(hit), _number(hit, "seq")): _group_name(hit.values["group"]) for hit in statuses}
+    stacks = {hit.rank: hit for hit in reversed(logs.find(messages.FAILED_STACK))}
+    by_name = defaultdict(list)
+    for hit in statuses:
+        by_name[_group_name(hit.values["group"])].append(hit)
+    group = functools.cache(lambda name: _group(name, world, by_name[name]))
+    found: dict[tuple[int, int], Wait] = {}
+    for hit in logs.find(messages.WATCHDOG):
+        rank, number = _rank(hit), _number(hit, "seq") or 0
+        if rank is not None and (rank, number) not in found:
+            name = names.get((rank, number), _DEFAULT if int(hit.values.get("member", rank)) == rank else _UNKNOWN)
+            found[rank, number] = Wait(rank, _call(hit, stacks.pop(rank, None)), group(name), (), number)
+    # Newer torch prints the group's status for every timeout, and a paste may have kept only that line.
+    for hit in statuses if logs.find(*messages.TIMEOUTS) else ():
+        rank, number = _rank(hit), _number(hit, "seq") or 0
+        if rank is not None and (rank, number) not in found:
+            call = Call(UNKNOWN_OP, quote=hit.quote)
+            found[rank, number] = Wait(rank, call, group(_group_name(hit.values["group"])), (), number)
+    return sorted(found.values(), key=lambda wait: wait.number)
+
+
+def _number(hit: Hit, name: str) -> int | None:
+    """Two ranks that write at once can double a number, as in 20971522097152."""
+    return int(re.sub(r"^(\d{4,})\1+$", r"\1", hit.values[name])) if name in hit.values else None
+
+
+def _rank(hit: Hit) -> int | None:
+    return hit.rank if hit.rank is not None or "member" not in hit.values else int(hit.values["member"])
+
+
+def _call(hit: Hit, stack: Hit | None) -> Call:
+    op = operation(hit.values["op"])
+    inputs, outputs = _number(hit, "input"), _number(hit, "output")
+    frames: list[Frame] = []
+    for line in stack.more if stack else ():
+        found = _STACK_LINE.search(line)
+        if not found or int(found[1]) != len(frames):
+            break
+        frames.append(Frame(found[3], int(found[4]), found[2]))
+    if frames and frames[0].function == "barrier" and op == "all_reduce":
+        op, inputs, outputs = "barrier", None, None
+    users = tuple(frame for frame in frames if is_users(frame.file))
+    return Call(op, agreed_size(op, inputs, outputs), elements=inputs, stack=users, quote=hit.quote)
+
+
+def divergence_in(logs: Logs, waits: list[Wait], world: int) -> Divergence | None:
+    return _fingerprints(logs, world) or next(filter(None, _compared(waits)), None)
+
+
+def _compared(waits: list[Wait]) -> Iterator[Divergence | None]:
+    positions: dict[tuple[str, int], list[Wait]] = defaultdict(list)
+    for wait in waits:
+        if wait.group.name != _UNKNOWN and wait.call.op not in ("send", "recv"):
+            positions[wait.group.name, wait.number].append(wait)
+    for met in positions.values():
+        yield compare(met[0].group, met[0].number, {wait.rank: wait.call for wait in met})
+
+
+def _fingerprints(logs: Logs, world: int) -> Divergence | None:
+    """With TORCH_DISTRIBUTED_DEBUG=DETAIL, each rank names its own call and the first that differs from it."""
+    calls: dict[int, Call] = {}
+    hits = logs.find(messages.FINGERPRINT)
+    for hit in hits:
+        shape = hit.values.get("shape", "")
+        elements = math.prod(map(int, re.findall(r"\d{1,18}", shape))) if shape else None
+        # torch describes a barrier by default values that read as a reduce of no tensor.
+        op = "barrier" if hit.values["op"] == "REDUCE" and not shape else operation(hit.values["op"])
+        call = Call(op, elements, hit.values.get("dtype"), elements=elements, quote=hit.quote)
+        calls.setdefault(int(hit.values["member"]), call)
+    if not calls:
+        return None
+    found = compare(_group(_DEFAULT, world), max(int(hit.values.get("seq", 0)) for hit in hits), calls)
+    speakers = {hit.rank for hit in hits} - {None}
+    return found if found is None or speakers <= set(calls) else replace(found, culprits=())
+
+
+def stall_in(logs: Logs, waits: list[Wait], world: int) -> Stall | None:
+    """Who timed out, and which other members of their group did not."""
+    complaints = logs.find(*messages.TIMEOUTS) or logs.find(messages.STORE_TIMEOUT)
+    if not complaints:
+        return None
+    seconds = next((int(hit.values["ms"]) for hit in complaints if "ms" in hit.values), _DEFAULT_TIMEOUT_MS) / 1000
+    waiting = {wait.rank: wait for wait in reversed(waits)}
+    default = _group(_DEFAULT, world)
+    for hit in logs.find(messages.GLOO_TIMEOUT):
+        if hit.rank is not None:
+            waiting.setdefault(hit.rank, Wait(hit.rank, Call(UNKNOWN_OP, quote=hit.quote), default, ()))
+    bar = _moving_bar(logs, seconds)
+    if named := logs.find(messages.MONITORED_BARRIER):
+        absent = [int(rank) for rank in re.findall(r"\d{1,18}", named[0].values["ranks"])]
+        late = [LateRank(rank, "unknown", bool(bar), proof=named[0].quote) for rank in absent]
+        barrier = Wait(0, Call("monitored_barrier", quote=named[0].quote), default, ())
+        return Stall(tuple(late), (barrier,), seconds, fatal=True, progress=bar.quote if bar else None)
+    groups = {wait.group.name: wait.group for wait in waiting.values()}
+    silent = [rank for group in groups.values() if len(groups) == 1 for rank in group.members if rank not in waiting]
+    if bar and bar.rank is not None:
+        silent = [bar.rank]
+    elif bar and any("ncclUniqueId from [0]" in hit.quote.text for hit in complaints):
+        silent = [0]
+    late = [LateRank(rank, "unknown", bool(bar)) for rank in silent]
+    return Stall(
+        tuple(late),
+        tuple(waiting[rank] for rank in sorted(waiting)),
+        seconds,
+        fatal=True,
+        progress=bar.quote if bar else None,
+    )
+
+
+def _moving_bar(logs: Logs, timeout_s: float) -> Bar | None:
+    """A bar that was still advancing after about as long as the others waited. Training bars do not count."""
+    for file in logs.files:
+        drawings = defaultdict(list)
+        for bar in file.bars:
+            if bar.done and bar.seconds >= 0.9 * timeout_s and "loss" not in bar.quote.text:
+                drawings[bar.total].append(bar)
+        for bars in drawings.values():
+            first, last = min(bars, key=lambda bar: bar.seconds), max(bars, key=lambda bar: (bar.seconds, bar.done))
+            began_with_the_wait = last.seconds <= 1.1 * timeout_s + 90
+            if began_with_the_wait and last.done < last.total and (last.done > first.done or last.done >= 10):
+                return last
+    return None

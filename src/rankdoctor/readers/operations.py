@@ -1,0 +1,28 @@
+"""Translates the backends' names and sizes for collectives into those of `Call`."""
+
+import functools
+
+from rankdoctor.model.calls import UNKNOWN_OP
+
+_OPERATIONS = (
+    ("barrier", "barrier"),
+    ("reducescatter", "reduce_scatter"),
+    ("allreduce", "all_reduce"),
+    ("allgather", "all_gather"),
+    ("alltoall", "all_to_all"),
+    *((name, name) for name in ("broadcast", "gather", "scatter", "reduce", "send", "recv")),
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def operation(name: str) -> str:
+    """From `_ALLGATHER_BASE`, `nccl:all_reduce_barrier` and the like. A coalesced batch can hold anything."""
+    plain = name.lower().replace("_", "")
+    return next((op for part, op in _OPERATIONS if part in plain), UNKNOWN_OP)
+
+
+def agreed_size(op: str, inputs: int | None, outputs: int | None) -> int | None:
+    """The number of elements that must be equal on every rank, where there is one."""
+    if op == "all_gather":
+        return outputs
+    return inputs if op in ("all_reduce", "broadcast", "reduce", "reduce_scatter") else None

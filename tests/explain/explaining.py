@@ -1,0 +1,48 @@
+"""Runs `rankdoctor explain` in this process, and reads the labelled logs."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from rankdoctor.commands.explain import command
+
+
+def invoke(*arguments, stdin=None):
+    """The exit code and the output. BadInput is raised, as the command leaves it to the program to print."""
+    result = CliRunner().invoke(command, [*map(str, arguments)], stdin, catch_exceptions=False, standalone_mode=False)
+    return result.return_value, result.stdout
+
+
+def explain(*arguments, stdin=None):
+    return json.loads(invoke("--json", *arguments, stdin=stdin)[1])
+
+
+def verdict(report):
+    """What must not depend on how the log was saved."""
+    return report["status"], [(one["cause"], one["confidence"], one["ranks"]) for one in report["findings"]]
+
+
+@dataclass(frozen=True)
+class Case:
+    """A file in tests/cases. Its first line is `# expect: CAUSE CONFIDENCE [RANKS] [hung]` or `# expect: healthy`."""
+
+    path: Path
+
+    @property
+    def label(self):
+        return self.path.read_text().splitlines()[0].split()[2:]
+
+    @property
+    def text(self):
+        return self.path.read_text().split("\n", 2)[2]
+
+    def explain(self, folder, content=None):
+        log = folder / "job.log"
+        content = self.text if content is None else content
+        log.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return explain(log, *["--hung"] * ("hung" in self.label))
+
+
+CASES = {path.stem: Case(path) for path in sorted((Path(__file__).parents[1] / "cases").glob("*.log"))}

@@ -1,0 +1,100 @@
+"""A job's own output beside the guard's records."""
+
+from dataclasses import replace
+
+import pytest
+
+from explain.explaining import CASES
+from rankdoctor.diagnose.catalogue import known_messages
+from rankdoctor.diagnose.findings import diagnose
+from rankdoctor.match.collectives import compare
+from rankdoctor.model.calls import Call, Group
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.ranks import Ending, Raised, RankState
+from rankdoctor.model.source import Frame
+from rankdoctor.model.waits import LateRank, Stall, Wait
+from rankdoctor.readers.logs.collect import LogText, read_logs
+
+STACK = (Frame("train.py", 12),)
+GROUP = Group("0", (0, 1, 2), is_default=True)
+OOM = "CUDA out of memory. Tried to allocate 2.00 GiB. " + "GPU 1 has too little. " * 40
+NCCL_FAILED = "NCCL error in: NCCLUtils.cpp:77, unhandled system error, NCCL version 2.27.3\nncclSystemError: failed"
+
+
+def job(*texts, ending=None, **facts):
+    """Three ranks, of which rank 1 ends so."""
+    if ending and ending.error:
+        texts = (*texts, LogText("rank 1", f"{ending.error.type}: {ending.error.message}", 1))
+    ranks = {rank: RankState(rank, "n1", ending if rank == 1 else None) for rank in range(3)}
+    return Evidence(ranks=ranks, logs=read_logs(texts, known_messages()), **facts)
+
+
+def raised(kind, message):
+    return Ending("exception", 1, Raised(kind, message, STACK), STACK, exact=True)
+
+
+def told(evidence):
+    return [(one.cause, one.confidence, one.ranks) for one in diagnose(evidence)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "cause"),
+    [
+        ("OutOfMemoryError", OOM, "cuda-oom"),
+        ("AcceleratorError", "CUDA error: invalid device ordinal\nCompile with more checks.", "invalid-device"),
+        ("RuntimeError", "No backend type associated with device type cpu", "cpu-tensor-on-nccl"),
+        ("KeyError", "'LOCAL_RANK'", "missing-env"),
+        (
+            "DistNetworkError",
+            "The server socket has failed to listen on any local network address. port: 1, name: EADDRINUSE",
+            "port-in-use",
+        ),
+    ],
+)
+def test_a_specific_cause_replaces_the_exception(kind, message, cause):
+    evidence = job(ending=raised(kind, message))
+    assert told(evidence) == [(cause, "certain", (1,))]
+    assert [(place.file, place.line, place.ranks) for place in diagnose(evidence)[0].locations] == [
+        ("train.py", 12, (1,))
+    ]
+
+
+def test_nccls_warning_explains_its_bare_error(tmp_path):
+    warnings = tmp_path / "nccl.log"
+    warnings.write_text(CASES["shm_too_small"].text)
+    evidence = job(LogText("NCCL's warnings", warnings), ending=raised("DistBackendError", NCCL_FAILED))
+    assert told(evidence) == [("shm-too-small", "certain", (1,))]
+
+
+def test_the_schedulers_word_explains_a_kill_and_a_gpus_does_not():
+    killed = Ending("signal", 9)
+    assert told(job(LogText("output", "Detected 1 oom_kill event in StepId=7.0"), ending=killed))[0][0] == "host-oom"
+    assert told(job(LogText("output", OOM, 1), ending=killed)) == [("rank-signal", "certain", (1,))]
+
+
+def test_other_text_leaves_an_unrelated_exception_alone():
+    evidence = job(LogText("output", OOM, 1), ending=raised("KeyError", "'label'"))
+    assert told(evidence) == [("rank-exception", "certain", (1,))]
+
+
+@pytest.mark.parametrize("name", ["collective_mismatch", "shape_mismatch", "cuda_oom.caught", "job_terminated"])
+def test_output_neither_displaces_nor_repeats_a_proof_or_a_stall(name):
+    divergence = compare(GROUP, 5, {0: Call("barrier"), 1: Call("all_reduce"), 2: Call("all_reduce")})
+    stall = Stall((LateRank(1, "sleeping", False),), (Wait(0, Call("barrier"), GROUP, (1,)),), 12)
+    for facts in ({"divergence": divergence}, {"stall": stall}):
+        assert diagnose(job(LogText("output", CASES[name].text), **facts)) == diagnose(job(**facts))
+
+
+def test_knock_on_text_gives_no_finding():
+    echo = replace(raised("RuntimeError", "[gloo/pair.cc:5] Connection closed by peer"), knock_on=True)
+    assert told(job(ending=echo)) == []
+
+
+def test_a_healthy_job_gets_no_finding_from_its_output():
+    assert told(job(LogText("output", OOM), ending=Ending("finished"))) == []
+
+
+def test_output_speaks_when_no_rank_started(tmp_path):
+    logs = read_logs([LogText("output", CASES["port_in_use"].text), LogText("gone", tmp_path / "no")], known_messages())
+    assert told(Evidence(logs=logs)) == [("port-in-use", "certain", ())]
+    assert logs.gaps == ("gone could not be read: No such file or directory",)
