@@ -23,7 +23,7 @@ ID = "wrong-interface"
 def _leads_nowhere(hit: Hit, logs: Logs) -> bool:
     address = hit.values["address"]
     if is_loopback(address):
-        return not is_gloo(hit) and messages.spans_hosts(logs)
+        return not is_gloo(hit) and (messages.spans_hosts(logs) or not logs.find(messages.ROUTE))
     if is_bridge_gateway(address):
         return not has_container_names(logs)
     return is_link_local(address) or is_virtual(hit.values.get("interface", ""))

@@ -54,7 +54,7 @@ def _evidence(paths: Sequence[str], hung: bool) -> Evidence:
 
 def _report(paths: Sequence[str], hung: bool, good: Evidence | None) -> Explanation:
     """The guard saw more than any file shows, so its own verdict stands unless it left the question open."""
-    found = [one for one in list_inputs(paths) if os.path.basename(one.path) == REPORT_NAME or _is_named_json(one)]
+    found = [one for one in list_inputs(paths) if _may_be_report(one)]
     reports = {one.path: report for one in found if (report := read_report(one.path))}
     if not reports:
         return verdict(_evidence(paths, hung), good)
@@ -76,5 +76,5 @@ def _report(paths: Sequence[str], hung: bool, good: Evidence | None) -> Explanat
     return replace(stored, differences=differences(evidence.logs, good.logs) if good else ())
 
 
-def _is_named_json(source: Input) -> bool:
-    return source.named and not source.is_stream and source.path.endswith(".json")
+def _may_be_report(source: Input) -> bool:
+    return not source.is_stream if source.named else os.path.basename(source.path) == REPORT_NAME

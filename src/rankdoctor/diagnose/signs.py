@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from rankdoctor.causes._calls import locate, merged
 from rankdoctor.diagnose.catalogue import catalogue
@@ -16,7 +17,8 @@ from rankdoctor.model.source import Stack
 from rankdoctor.model.text import name_ranks, shorten
 
 _MOST_QUOTES = 4
-_MOST_HITS_JUDGED = 2_000
+_MOST_HITS_JUDGED = 512
+"""A sign's condition may itself search the logs."""
 _VALUE_WIDTH = 120
 _MATCHED_WIDTH = 24
 
@@ -31,9 +33,16 @@ class Sighting:
     every_hit: tuple[Hit, ...]
     """Those of the cause's other signs too."""
 
+    @cached_property
+    def _by_rank(self) -> dict[int | None, list[Hit]]:
+        by_rank = defaultdict(list)
+        for hit in self.every_hit:
+            by_rank[hit.rank].append(hit)
+        return by_rank
+
     def explains(self, rank: int | None, ending: Ending) -> bool:
         """The ending is this fault: its text shows the sign, or it says no more than that something failed."""
-        own = [hit for hit in self.every_hit if rank is None or hit.rank in (rank, None)]
+        own = self.every_hit if rank is None else [*self._by_rank.get(rank, ()), *self._by_rank.get(None, ())]
         if error := ending.error:
             if any(_shows(hit, error) for hit in own):
                 return True
@@ -120,7 +129,7 @@ def sightings(evidence: Evidence, past: bool = False) -> Iterator[Sighting]:
             hits = [hit for hit in logs.find(sign.message) if outlived(hit, evidence, failed) == past]
             if sign.role == "contact" and sign.message not in messages.TERMINATIONS:
                 hits = [hit for hit in hits if not logs.follows(hit, messages.TERMINATIONS)]
-            if hits := [hit for hit in hits[:_MOST_HITS_JUDGED] if sign.when is None or sign.when(hit, logs)]:
+            if hits := [hit for hit in hits[:_MOST_HITS_JUDGED] if sign.when(hit, logs)] if sign.when else hits:
                 seen.append((sign, tuple(hits)))
         if seen:
             yield Sighting(cause, *seen[0], tuple(hit for _, found in seen for hit in found))

@@ -110,6 +110,12 @@ BEFORE_WAITS = (
         ("ib-config", "memlock-limit", "ib-link-error"),
     ),
     Symptom(
+        Message("watchdog got stuck for"),
+        "the watchdog of {who} froze inside a CUDA call or on the GIL",
+        ("rank-stuck", "collective-mismatch", "gpu-fault"),
+        lambda hit, logs: not logs.find(messages.WATCHDOG),
+    ),
+    Symptom(
         Message("more than 1EB"),
         "{who} read a garbage size, as from an object collective that met another call",
         ("collective-mismatch", "rank-stuck", "duplicate-gpu"),

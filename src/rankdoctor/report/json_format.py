@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from rankdoctor.model.report import Report
 
 FORMAT = 1
 REPORT_NAME = "report.json"
+_HEAD_BYTES = 256
 _MOST_REPORT_BYTES = 16 << 20
 
 
@@ -34,13 +36,19 @@ def read_report(path: str) -> Explanation | None:
     """The report in a file, or None if the file is something else."""
     try:
         with open(path, "rb") as stream:
-            data = json.loads(stream.read(_MOST_REPORT_BYTES))
-    except (OSError, ValueError, RecursionError):
+            content = stream.read(_HEAD_BYTES)
+            if not re.search(rb'"format": *[^,]{1,12},\s*"status"|^\W*"findings": *\[', content.replace(b"\0", b"")):
+                return None
+            data = json.loads(content + stream.read(_MOST_REPORT_BYTES))
+        if "format" not in data:
+            return None
+        version = data["format"]
+    except OSError:
         return None
-    if not isinstance(data, dict) or not {"format", "status", "findings"} <= set(data):
-        return None
-    if data["format"] != FORMAT:
-        raise BadInput(f"{path} is a report of format {data['format']}; this release reads format {FORMAT}")
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise BadInput(f"{path} looks like a report, but is not valid JSON of one: {error}") from error
+    if version != FORMAT:
+        raise BadInput(f"{path} is a report of format {json.dumps(version)[:20]}; this release reads format {FORMAT}")
     try:
         report: Explanation = _built(Explanation, data)
     except TypeError as error:

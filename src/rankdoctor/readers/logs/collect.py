@@ -14,6 +14,9 @@ from rankdoctor.readers.logs.scan import MOST_HITS, Scanned, scan
 from rankdoctor.readers.logs.speakers import file_speaker
 
 _EXIT_CODE = re.compile(r"exitcode +: (?P<code>-?\d+) \(pid: (?P<pid>\d+)")
+_RESULT = re.compile(r"(?!.*(?:[Ee]rror|exit|[Ss]ignal|fail))[\w =:]{1,40}[ =]\d[\d.]*")
+"""A last line such as `accuracy 0.91`."""
+_MOST_RESTARTS = 8
 _LAUNCHERS = (structure.WORKER_FAILED, structure.CLOSING, structure.LAUNCHER_SIGNAL, structure.SPAWNED_RAISED)
 
 
@@ -55,12 +58,9 @@ def collect(scanned: Sequence[Scanned], hung: bool = False, gaps: Iterable[str] 
     gaps = list(gaps)
     hits: dict[Message, list[Hit]] = defaultdict(list)
     for one in scanned:
-        since = -1
-        if ending := _end_of_earlier_attempt(one):
-            since = ending.at
-            gaps.append(
-                f"{one.file.name} holds an earlier attempt, which was left out; it ends by line {ending.quote.line}"
-            )
+        since, line = _last_attempt(one) or (0, None)
+        if line:
+            gaps.append(f"{one.file.name} holds an earlier attempt that ended before line {line + 1}; it was left out")
         gaps += [
             f'{one.file.name} has over {MOST_HITS:,} lines with "{piece}"; not all were read' for piece in one.skipped
         ]
@@ -72,15 +72,37 @@ def collect(scanned: Sequence[Scanned], hung: bool = False, gaps: Iterable[str] 
     return Logs(placed, tuple(one.file for one in scanned), hung, tuple(gaps))
 
 
-def _end_of_earlier_attempt(scanned: Scanned) -> Hit | None:
-    """The last start that follows an ending. One node can end before another starts, so more is needed than order."""
+def _last_attempt(scanned: Scanned) -> tuple[int, int | None] | None:
+    """The offset and line at which the last attempt begins, if the file holds earlier ones.
+
+    One node can end before another has started, so a start after an ending is not enough.
+    """
     hits = scanned.hits
     starts = hits.get(structure.STARTED, [])
     ends = [hit.at for hit in hits.get(structure.CANCELLED, []) if hit.values["what"] == "JOB"]
     for message in (structure.WORKER_FAILED, structure.COMMAND_ENDED):
         ends += [hit.at for hit in hits.get(message, []) if hit.steps_after == WENT_ON]
     last_end = max((end for end in ends if starts and end < starts[-1].at), default=None)
-    return None if last_end is None else next(start for start in starts if start.at > last_end)
+    found = [(start.at, start.quote.line) for start in starts if last_end is not None and start.at > last_end][:1]
+    found += [
+        (hit.at + 1, hit.quote.line)
+        for hit in hits.get(structure.WORKER_FAILED, [])[-_MOST_RESTARTS:]
+        if _restarted(hit, scanned)
+    ]
+    return max(found, default=None)
+
+
+def _restarted(failure: Hit, scanned: Scanned) -> bool:
+    """torchrun restarts workers without a word. When it gives up instead, it raises ChildFailedError."""
+    hits = scanned.hits
+    until = next((hit.at for hit in hits[structure.WORKER_FAILED] if hit.at > failure.at), None)
+    errors = (hit for message in (structure.TRACEBACK, structure.EXCEPTION) for hit in hits.get(message, []))
+    later = [hit for hit in errors if hit.at > failure.at]
+    if later:
+        gave_up = until is None or any("ChildFailedError" in hit.quote.text and hit.at < until for hit in later)
+        return failure.steps_after == WENT_ON and not gave_up
+    last = scanned.file.last_line
+    return failure.steps_after > 0 or bool(structure.STARTED in hits and last and _RESULT.fullmatch(last.text))
 
 
 def _failures(hits: dict[Message, list[Hit]]) -> Iterable[Hit]:

@@ -31,7 +31,8 @@ _SIGNAL_WORDS = {
 _WINDOWS_ACCESS_VIOLATION = 0xC0000005
 _STOPPED = (*messages.TIMEOUTS, *messages.TERMINATIONS)
 _TROUBLE = (messages.WORKER_FAILED, messages.CONNECT_FAILED, messages.PEER_GONE, messages.STORE_UNREACHED)
-_MOST_TASKS = 100_000
+_MOST_TASKS = 1024
+"""On one host."""
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,7 @@ def _reports(logs: Logs) -> Iterator[tuple[Hit, Speaker, int]]:
 
 def _expanded(tasks: str) -> Iterator[int]:
     for first, last in re.findall(r"(\d{1,6})(?:-(\d{1,6}))?", tasks):
-        yield from range(int(first), min(int(last or first), _MOST_TASKS) + 1)
+        yield from range(int(first), min(int(last or first), int(first) + _MOST_TASKS) + 1)
 
 
 def _status(hit: Hit) -> int:

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from rankdoctor.model.logs import WENT_ON, Bar
 from rankdoctor.model.report import Quote
 
+AHEAD_BYTES = 1 << 19
+"""Enough for a few steps of a thousand ranks that each log every step."""
+
 _STEP = re.compile(
     rb"(?:[Ss]tep|[Ii]ter(?:ation)?|[Bb]atch|[Uu]pdate|\bit)s?['\"]?[ =:#\[]{1,8}(\d+)"
     rb"|(\d+)/\d+ \[[\d:]+<[^\]]*loss|[Ee]poch['\"]?[ =:#\[]{1,4}(\d[\d.]*)"
@@ -19,27 +22,37 @@ _BAR = re.compile(
 _LONGEST_LINE = 400
 
 
-def _steps(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """The offset and the counters of each line that has a counter, a measurement and no error."""
-    for found in _LINE.finditer(data):
-        line = found[0][-_LONGEST_LINE:]
-        if _MEASURE.search(line) and not _TROUBLE.search(line) and (counters := _STEP.findall(line)):
-            yield found.start(), b" ".join(map(b"".join, counters))
+def _step_in(line: bytes) -> bytes:
+    """The counters of a line that has a counter, a measurement and no error."""
+    line = line[-_LONGEST_LINE:]
+    if not _MEASURE.search(line) or _TROUBLE.search(line):
+        return b""
+    return b" ".join(map(b"".join, _STEP.findall(line)))
 
 
 def first_step(data: bytes) -> int | None:
     """The offset of the first line that logs a step."""
-    return next((offset for offset, _ in _steps(data)), None)
+    return next((line.start() for line in _LINE.finditer(data) if _step_in(line[0])), None)
 
 
-def steps_in(data: bytes) -> int:
-    """How many different steps are logged, counted up to `WENT_ON`."""
-    steps: set[bytes] = set()
-    for _, step in _steps(data):
-        steps.add(step)
-        if len(steps) == WENT_ON:
-            break
-    return len(steps)
+class StepsAhead:
+    """Counts the different steps logged soon after each of a rising series of offsets, reading each line once."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._read_to = 0
+        self._last_seen: dict[bytes, int] = {}
+
+    def after(self, offset: int) -> int:
+        """Up to `WENT_ON`."""
+        self._last_seen = {step: at for step, at in self._last_seen.items() if at >= offset}
+        self._read_to = max(self._read_to, offset)
+        while len(self._last_seen) < WENT_ON and self._read_to < offset + AHEAD_BYTES:
+            line = _LINE.search(self._data, self._read_to)
+            self._read_to = line.end() if line else offset + AHEAD_BYTES
+            if line and (step := _step_in(line[0])):
+                self._last_seen[step] = line.start()
+        return len(self._last_seen)
 
 
 def bars_in(data: bytes, name: str, first_line: int, rank: int | None) -> Iterator[Bar]:

@@ -15,7 +15,7 @@ from rankdoctor.model.logs import Bar, Hit, LogFile, Message, Speaker
 from rankdoctor.model.report import Quote
 from rankdoctor.model.text import shorten
 from rankdoctor.readers.logs.mend import mend_paste, without_colour
-from rankdoctor.readers.logs.progress import bars_in, first_step, steps_in
+from rankdoctor.readers.logs.progress import AHEAD_BYTES, StepsAhead, bars_in, first_step
 from rankdoctor.readers.logs.speakers import has_task_labels, line_speaker
 
 BLOCK_BYTES = 1 << 20
@@ -26,7 +26,6 @@ MOST_HITS = 50_000
 _REACH = 2_000
 """How far from a piece of text its line is read."""
 _NEARBY_BYTES = 1 << 14
-_AHEAD_BYTES = 1 << 19
 _QUOTE_WIDTH = 500
 _LONGEST_PREFIX = 240
 _LINE_END = re.compile(rb"[\r\n]")
@@ -128,12 +127,14 @@ class _Scanner:
     def __init__(self, name: str, messages: tuple[Message, ...], speaker: Speaker) -> None:
         self._name, self._speaker = name, speaker
         self._pieces = _pieces(messages)
+        self._wanted = tuple(self._pieces)
         self._hits: dict[Message, list[Hit]] = defaultdict(list)
         self._counts: Counter[str] = Counter()
         self._bars: list[Bar] = []
         self._last_line: Quote | None = None
         self._first_step: int | None = None
         self._timed_out = self._labelled = False
+        self._steps_ahead: StepsAhead | None = None
         self._offset, self._line = 0, 1
         self._block = self._following = b""
 
@@ -142,7 +143,7 @@ class _Scanner:
         return Scanned(file, dict(self._hits), [piece for piece, count in self._counts.items() if count > MOST_HITS])
 
     def read(self, block: bytes, following: bytes) -> None:
-        self._block, self._following = block, following
+        self._block, self._following, self._steps_ahead = block, following, None
         self._labelled = self._labelled or has_task_labels(block[:_NEARBY_BYTES])
         if self._first_step is None:
             self._look_for_steps()
@@ -154,7 +155,7 @@ class _Scanner:
             for message in messages:
                 self._parse(message, line, start, end)
         self._line += block.count(b"\n", counted)
-        if not following.strip():
+        if not following or following.isspace():
             self._read_tail()
         self._offset += len(block)
 
@@ -167,7 +168,7 @@ class _Scanner:
     def _lines(self) -> dict[int, tuple[int, dict[Message, None]]]:
         """The lines that hold a piece of some message: by start, their end and those messages."""
         block, near_end = self._block, len(self._following) < BLOCK_BYTES
-        pieces = tuple(piece for piece in self._pieces if near_end or self._counts.get(piece, 0) <= MOST_HITS)
+        pieces = tuple(self._pieces) if near_end else self._wanted
         found: list[tuple[int, int]] = []
         _database(pieces).scan(block, lambda index, _start, stop, _flags, _context: found.append((stop, index)))
         lines: dict[int, tuple[int, dict[Message, None]]] = {}
@@ -181,6 +182,8 @@ class _Scanner:
                 lines[start] = (end, {})
             self._counts[pieces[index]] += 1
             lines[start][1].update(dict.fromkeys(self._pieces[pieces[index]]))
+        if found:
+            self._wanted = tuple(piece for piece in self._wanted if self._counts.get(piece, 0) <= MOST_HITS)
         return lines
 
     def _parse(self, message: Message, line: str, start: int, end: int) -> None:
@@ -201,7 +204,7 @@ class _Scanner:
                     at,
                     speaker,
                     self._lines_after(end, message.lines) if message.lines else (),
-                    self._steps_after(message, end) if is_sign or message in _CAN_BE_OUTLIVED else 0,
+                    self._steps_after(end) if is_sign or message in _CAN_BE_OUTLIVED else 0,
                     self._first_step is not None and self._first_step < at,
                 )
             )
@@ -217,12 +220,10 @@ class _Scanner:
         lines = self._ahead(end, 256 * count).decode(errors="replace").splitlines()
         return tuple([line for line in lines if line.strip()][:count])
 
-    def _steps_after(self, message: Message, end: int) -> int:
-        """Looking ahead is costly, so a burst of one message with no step after it is looked past only once."""
-        earlier = self._hits[message]
-        if earlier and earlier[-1].steps_after == 0 and self._offset + end - earlier[-1].at < _AHEAD_BYTES:
-            return 0
-        return steps_in(self._ahead(end, _AHEAD_BYTES))
+    def _steps_after(self, end: int) -> int:
+        if self._steps_ahead is None:
+            self._steps_ahead = StepsAhead(self._block + self._following[:AHEAD_BYTES])
+        return self._steps_ahead.after(end)
 
     def _read_bars(self, start: int, here: int, stop: int) -> None:
         first_line = self._line - self._block.count(b"\n", start, here)

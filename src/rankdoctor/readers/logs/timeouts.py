@@ -20,7 +20,7 @@ _DEFAULT = "0"
 _UNKNOWN = "?"
 _STACK_LINE = re.compile(r"#(\d+) (\S+) from (.+):(\d{1,9})\s*$")
 _DEFAULT_TIMEOUT_MS = 1_800_000
-_LARGEST_WORLD = 1_000_000
+_LARGEST_WORLD = 1 << 17
 
 
 def world_size(logs: Logs) -> int:
