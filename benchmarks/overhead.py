@@ -24,7 +24,8 @@ BLOCKS = {
     "broadcast": 500,
     "all_gather_into_tensor": 500,
     "functional all_reduce": 200,
-    "DDP step": 20,
+    "DDP step, perceptron": 10,
+    "DDP step, transformer": 3,
 }
 
 
@@ -55,14 +56,11 @@ def measure_pair(guarded_first, turns):
         job.connection.send("build")
     results = {"start-up": (plain.start_s, guarded.start_s - plain.start_s)}
     for job in jobs:
-        job.time("DDP step", 20)
-        for thread in job.rank.threads():  # the same cores for both, since cores differ in speed
-            os.sched_setaffinity(thread.id, sorted(os.sched_getaffinity(0))[-2:])
+        job.time("DDP step, perceptron", 20)
     for name, repeats in BLOCKS.items():
         blocks = [(plain.time(name, repeats), guarded.time(name, repeats)) for _ in range(turns + 2)][2:]
         results[name] = (median(base for base, _ in blocks), median(ours - base for base, ours in blocks))
-    plain.close()
-    return results, guarded
+    return results, plain, guarded
 
 
 def watcher_share(job, name, seconds=5):
@@ -73,12 +71,17 @@ def watcher_share(job, name, seconds=5):
     return watcher.cpu_percent()
 
 
-def memory_growth(job, collectives):
-    processes = (job.rank, psutil.Process(job.launcher.pid))
-    job.time("all_reduce", 50_000)
-    before = [process.memory_info().rss for process in processes]
-    job.time("all_reduce", collectives)
-    return [(process.memory_info().rss - was) / 2**20 for process, was in zip(processes, before, strict=True)]
+def memory_growth(plain, guarded, collectives):
+    """In MiB: the plain rank, whose growth is torch's own, then the guarded rank and the watcher."""
+    processes = (plain.rank, guarded.rank, psutil.Process(guarded.launcher.pid))
+    sizes = []
+    for repeats in (20_000, collectives):
+        for job in (plain, guarded):
+            job.connection.send(("all_reduce", repeats))
+        for job in (plain, guarded):
+            job.connection.recv()
+        sizes.append([process.memory_info().rss / 2**20 for process in processes])
+    return [after - before for before, after in zip(*sizes, strict=True)]
 
 
 def main():
@@ -89,9 +92,10 @@ def main():
     arguments = parser.parse_args()
     pairs = []
     for index in range(arguments.pairs):
-        results, job = measure_pair(index % 2 == 1, arguments.turns)
+        results, plain, job = measure_pair(index % 2 == 1, arguments.turns)
         pairs.append(results)
         if index < arguments.pairs - 1:
+            plain.close()
             job.close()
     print(f"{job.hardware}; medians of {len(pairs)} pairs, with the range of the added time")
     for name in pairs[0]:
@@ -101,10 +105,14 @@ def main():
         print(
             f"{name:24}{base:8.2f} {unit} {median(added):+7.2f} {unit} ({share}; {added[0]:+.2f} to {added[-1]:+.2f})"
         )
-    for name in ("DDP step", "all_reduce"):
+    for name in ("DDP step, perceptron", "all_reduce"):
         print(f"watcher, {name} loop: {watcher_share(job, name):.1f}% of a core")
-    rank, watcher = memory_growth(job, arguments.collectives)
-    print(f"memory over {arguments.collectives:,} collectives: rank {rank:+.1f} MiB, watcher {watcher:+.1f} MiB")
+    growth = "plain rank {:+.1f}, guarded rank {:+.1f}, watcher {:+.1f}"
+    print(
+        f"MiB over {arguments.collectives:,} collectives:",
+        growth.format(*memory_growth(plain, job, arguments.collectives)),
+    )
+    plain.close()
     job.close()
 
 

@@ -18,21 +18,27 @@ with Client(sys.argv[1]) as driver:
     driver.recv()
     value, inputs = torch.ones(256, device=device), torch.randn(64, 256, device=device)
     gathered = torch.empty_like(value)
-    layers = [layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.ReLU())]
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(device))
-    optimizer = torch.optim.AdamW(model.parameters())
+    perceptron = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.ReLU())))
+    transformer = nn.Sequential(*(nn.TransformerEncoderLayer(256, 4, 1024) for _ in range(4)))
 
-    def step():
-        optimizer.zero_grad()
-        model(inputs).square().mean().backward()
-        optimizer.step()
+    def training_step(module):
+        model = nn.parallel.DistributedDataParallel(module.to(device))
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def step():
+            optimizer.zero_grad()
+            model(inputs).square().mean().backward()
+            optimizer.step()
+
+        return step
 
     work = {
         "all_reduce": lambda: dist.all_reduce(value),
         "broadcast": lambda: dist.broadcast(value, 0),
         "all_gather_into_tensor": lambda: dist.all_gather_into_tensor(gathered, value),
         "functional all_reduce": lambda: functional.all_reduce(value, "sum", dist.group.WORLD).wait(),
-        "DDP step": step,
+        "DDP step, perceptron": training_step(perceptron),
+        "DDP step, transformer": training_step(transformer),
     }
     for name, repeats in iter(driver.recv, None):
         action, began = work[name], time.perf_counter()

@@ -60,7 +60,10 @@ def test_the_report_leads_with_the_stall_after_sigterm(start):
 
 
 def test_the_late_rank_is_blamed_when_the_others_reach_torchs_timeout(start):
-    job = start(watched("stalls.blocks", 2), env={"TEST_TIMEOUT": "15" if ON_GPU else "4"})
+    job = start(
+        watched("stalls.blocks", 2),
+        env={"TEST_TIMEOUT": "15" if ON_GPU else "4", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"},
+    )
     assert job.wait() != 0
     errors = [finding for finding in job.report["findings"] if finding["severity"] == "error"]
     assert [(finding["cause"], finding["ranks"]) for finding in errors] == [("rank-stuck", [1])], job.stderr

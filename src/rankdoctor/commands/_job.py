@@ -14,6 +14,7 @@ from rankdoctor.launch.options import Options
 from rankdoctor.model.errors import BadInput
 from rankdoctor.report.notices import say
 from rankdoctor.watcher import linux
+from rankdoctor.watcher.streams import file_streams
 from rankdoctor.wire import names
 
 if TYPE_CHECKING:
@@ -31,13 +32,14 @@ def run_job(command: Sequence[str], options: Options) -> int:
         Path(names.journal_path(folder)).touch(0o600)
     except OSError as error:
         say(f"cannot make a scratch folder ({error}); the job runs unguarded")
-        return exit_like(_supervise(Child(command, os.environ), None, options))
+        return exit_like(_supervise(Child(command, {**options.settings, **os.environ}), None, options, {}))
     try:
-        if options.share_gpu:
+        if options.share_gpu and options.speaks:
             say("--share-gpu: every rank has LOCAL_RANK=0, so each one acts as a local main process")
         linux.adopt_orphans()
-        child = Child(command, environment.guarded(os.environ, folder, options.share_gpu))
-        code = _supervise(child, folder, options)
+        streams = file_streams()
+        child = Child(command, environment.guarded(os.environ, folder, options))
+        code = _supervise(child, folder, options, streams)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     return exit_like(code)
@@ -57,11 +59,11 @@ def _check_report_dir(folder: Path | None) -> None:
 class _Net:
     """Calls the watcher until it fails, and never again: our failure must not take the job down."""
 
-    def __init__(self, folder: str | None, options: Options) -> None:
+    def __init__(self, folder: str | None, options: Options, streams: dict[int, int]) -> None:
         self.failure = ""
         self._watch: Watch | None = None
         try:
-            self._watch = _start_watch(folder, options) if folder else None
+            self._watch = _start_watch(folder, options, streams) if folder else None
         except Exception as error:
             self._give_up(error)
 
@@ -80,24 +82,15 @@ class _Net:
         say(f"{self.failure}; the job carries on unwatched")
 
 
-def _start_watch(folder: str, options: Options) -> "Watch":
+def _start_watch(folder: str, options: Options, streams: dict[int, int]) -> "Watch":
     # Imported once the job has started, so that it costs the job no time.
-    from rankdoctor.watcher.judge import Limits
-    from rankdoctor.watcher.stopping import Stopper
     from rankdoctor.watcher.watch import Watch
 
-    return Watch(
-        folder,
-        Limits(options.stall_notice_s, options.stall_timeout_s),
-        Stopper(options.stop_grace_s),
-        options.on_fault == "stop",
-        options.report_dir,
-        environment.added_settings(os.environ, options.share_gpu),
-    )
+    return Watch(folder, options, environment.added_settings(os.environ, options), streams)
 
 
-def _supervise(child: Child, folder: str | None, options: Options) -> int:
-    safely = _Net(folder, options)
+def _supervise(child: Child, folder: str | None, options: Options, streams: dict[int, int]) -> int:
+    safely = _Net(folder, options, streams)
     while True:
         for pid, code in child.reap():
             safely(lambda watch, pid=pid, code=code: watch.records.note_exit(pid, code))  # type: ignore[misc]

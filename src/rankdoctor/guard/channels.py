@@ -47,7 +47,7 @@ class Ring:
             raise RuntimeError(f"more than {_MOST_OPEN_RINGS} groups are in use at once")
         number = next(_numbers)
         self.memory = mapped.create(names.ring_path(recorder.folder, recorder.process, number), ring.BYTES)
-        self.words = memoryview(self.memory).cast("Q")
+        self.words = memoryview(self.memory).cast("L")
         self.count = 0
         Ring.open_count += 1
         recorder.emit("ring", number=number, peers=peers, **identity)
@@ -93,8 +93,8 @@ class Channel:
             self.calls = Ring(self._identity, peers=False)
         return self.calls
 
-    def begin(self, description: Description, transfer: bool, depth: int) -> Token:
-        """Record a call that is about to be made, `depth` frames up. It runs for every collective, so it is flat."""
+    def begin(self, description: Description, transfer: bool) -> Token:
+        """Record a call that is about to be made. `torch_calls.recording` has a flat copy for the usual case."""
         signature, size, elements, _ = description
         calls = self.calls or self.open_calls()
         at_home = get_ident() == recorder.home_thread
@@ -106,16 +106,11 @@ class Channel:
         self.busy = True
         if transfer:
             calls, size = self._transfer(signature, size)
-        lane = self.stream() + FIRST_STREAM if self.stream else 0
-        site, words = site_of(_getframe(depth), outer), calls.words
-        position = calls.count = calls.count + 1
-        word = HEADER_WORDS + position % SLOTS * SLOT_WORDS
-        stamp = recorder.step_bits | position & LOW_HALF
-        _pack(words, word * 8, signature, size, site, now := monotonic_ns(), 0, lane, elements, stamp)
-        words[COUNT] = position
+        lane, now = self.stream() + FIRST_STREAM if self.stream else 0, monotonic_ns()
+        position = calls.append(signature, size, site_of(_getframe(3), outer), now, 0, lane, elements)
         if at_home or outer:
-            words[STATE] = position * 4 + LAUNCHING
-        return self, calls, position, word, now
+            calls.words[STATE] = position * 4 + LAUNCHING
+        return self, calls, position, HEADER_WORDS + position % SLOTS * SLOT_WORDS, now
 
     def resume(self) -> bool:
         """Account for a call that has returned or raised. False if torch did not count it."""

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..wire import names
 from ..wire.frames import owner
 from . import errors, sites
 from .recorder import recorder
@@ -107,10 +108,12 @@ def _note_exit(value: object) -> None:
 
 
 def _note_end() -> None:
-    if not recorder.recording:
-        return
     # Set by the interpreter even when the script has replaced sys.excepthook without calling ours.
     uncaught = getattr(sys, "last_value", None)
+    if not recorder.recording:
+        if isinstance(uncaught, Exception) and names.OWNER_ENV not in os.environ:
+            recorder.emit("launcher-raised", **errors.describe(uncaught))
+        return
     for action in before_end:
         action()
     recorder.emit("end", error=errors.describe(uncaught) if isinstance(uncaught, BaseException) else None)

@@ -23,7 +23,7 @@ class Recorder:
         self.process = f"{os.getpid()}-{time.monotonic_ns()}"
         self.on = True
         self.page: mmap.mmap | None = None
-        self.words = memoryview(bytearray(64)).cast("Q")
+        self.words = memoryview(bytearray(64)).cast("L")
         self.home_thread = get_ident()
         """The thread that set up torch.distributed."""
         self.step_bits = 0
@@ -37,7 +37,7 @@ class Recorder:
     def open(self, role: str, **fields: Any) -> None:
         """Start recording, as a `rank` or as a rank's DataLoader `worker`."""
         self.page = mapped.create(names.page_path(self.folder, self.process), page.BYTES)
-        self.words = memoryview(self.page).cast("Q")
+        self.words = memoryview(self.page).cast("L")
         self.emit(role, pid=os.getpid(), **fields)
 
     def emit(self, kind: str, **fields: Any) -> None:

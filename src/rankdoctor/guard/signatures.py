@@ -73,7 +73,7 @@ def _total(tensors: Any) -> int:
 
 
 def all_reduce(tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Description:
-    try:  # the commonest call of all, spelt out
+    try:  # the forms that torch.distributed uses are spelt out, here and below, for speed
         (tensor,) = tensors.copy()
         elements = tensor.numel()
         return (
@@ -87,7 +87,12 @@ def all_reduce(tensors: Any, opts: Any = None, timeout: Any = None, op: Any = No
 
 
 def broadcast(tensors: Any, opts: Any = None, timeout: Any = None, root: Any = None) -> Description:
-    return _of(_BROADCAST | _root(root if opts is None else opts), tensors)
+    try:
+        (tensor,) = tensors.copy()
+        elements = tensor.numel()
+        return _BROADCAST | opts.rootRank + 1 << ROOT_SHIFT | _dtype_bits[tensor.dtype], elements, elements, tensor
+    except (AttributeError, ValueError):
+        return _of(_BROADCAST | _root(root if opts is None else opts), tensors)
 
 
 def reduce(tensors: Any, opts: Any = None, op: Any = None, timeout: Any = None) -> Description:
@@ -104,7 +109,11 @@ def all_gather_single(output: Any, source: Any, opts: Any = None) -> Description
 
 
 def reduce_scatter(outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Description:
-    return _of(_REDUCE_SCATTER | _reduction(opts), [inputs])
+    try:
+        elements, reduction = inputs.numel(), _reduction_bits[hash(opts.reduceOp)]
+        return _REDUCE_SCATTER | reduction | _dtype_bits[inputs.dtype], elements, elements, inputs
+    except (AttributeError, KeyError):
+        return _of(_REDUCE_SCATTER | _reduction(opts), [inputs])
 
 
 def _rooted(op: str, own: Any, listed: Any, opts: Any) -> Description:

@@ -10,7 +10,7 @@ from .recorder import recorder
 
 _MOST_PATHS = 20_000
 
-_site_of_path: dict[tuple[int, ...], int] = {}
+site_of_path: dict[tuple[int, ...], int] = {}
 _frames_of_site: dict[int, list[RawFrame]] = {}
 _kept_alive: dict[int, CodeType] = {}
 """Paths hold the addresses of code objects, which must not be reused."""
@@ -24,7 +24,7 @@ def site_of(start: FrameType | None, outer: int = 0) -> int:
         steps.append(id(frame.f_code) + frame.f_lasti)
         frame = frame.f_back
     path = tuple(steps)
-    return _site_of_path.get(path) or _define(path, start, outer)
+    return site_of_path.get(path) or define_site(path, start, outer)
 
 
 def here() -> int:
@@ -37,8 +37,8 @@ def walk(frame: FrameType | None) -> Iterator[RawFrame]:
         frame = frame.f_back
 
 
-def _define(path: tuple[int, ...], start: FrameType | None, outer: int) -> int:
-    if len(_site_of_path) >= _MOST_PATHS:
+def define_site(path: tuple[int, ...], start: FrameType | None, outer: int) -> int:
+    if len(site_of_path) >= _MOST_PATHS:
         return 0
     summary = summarise([*walk(start), *_frames_of_site.get(outer, ())])
     text = repr(summary).encode(errors="replace")
@@ -49,5 +49,5 @@ def _define(path: tuple[int, ...], start: FrameType | None, outer: int) -> int:
     while start is not None:
         _kept_alive[id(start.f_code)] = start.f_code
         start = start.f_back
-    _site_of_path[path] = site
+    site_of_path[path] = site
     return site

@@ -1,17 +1,32 @@
 """Wraps the methods of ProcessGroup, through which every Python collective passes however it was imported."""
 
+import functools
 import sys
 from _thread import get_ident
+from sys import _getframe
 from time import monotonic_ns
 from typing import Any
 
 from ..wire import ring
-from ..wire.ring import FAILED, SLOTS, STATE, WAITED, WAITING
+from ..wire.ring import (
+    COUNT,
+    FAILED,
+    FIRST_STREAM,
+    HEADER_WORDS,
+    LAUNCHING,
+    LOW_HALF,
+    SLOT_WORDS,
+    SLOTS,
+    STATE,
+    WAITED,
+    WAITING,
+)
 from . import errors, signatures
 from .channels import Channel, Ring, Token
 from .recorder import recorder
 from .signatures import Describer
-from .torch_groups import Group, adopt, groups
+from .sites import define_site, site_of_path
+from .torch_groups import Group, adopt, groups, quick_channels
 from .wrapping import Function, hide_frame, replace
 
 _COLLECTIVES: dict[str, Describer] = {
@@ -44,7 +59,20 @@ _TRANSFERS: dict[str, Describer] = {
     "recv": signatures.recv,
     "recv_anysource": signatures.recv_from_any,
 }
+_COUNTED_ONCE = (
+    "allreduce",
+    "broadcast",
+    "_allgather_base",
+    "all_gather_single",
+    "_reduce_scatter_base",
+    "reduce_scatter_single",
+)
 _MOST_PENDING = 4096
+
+_pack = ring.SLOT.pack_into
+_c10d_globals: dict[str, Any] = {}
+"""Tells a frame of torch.distributed's own functions. It and its logging wrapper say nothing about the call site."""
+exception = getattr(sys, "exception", lambda: sys.exc_info()[1])
 
 _pending: dict[int, list[Token]] = {}
 """The calls behind each Work object that nobody has waited for yet, by its id."""
@@ -53,10 +81,13 @@ _batch: list[Token] = []
 
 
 def install(c10d: Any) -> None:
+    global _c10d_globals
+    _c10d_globals = vars(c10d)
     for name, describe in _COLLECTIVES.items():
-        replace(c10d.ProcessGroup, name, lambda original, describe=describe: recording(original, describe))  # type: ignore[misc]
+        wrap = _recording_quickly if name in _COUNTED_ONCE else recording
+        replace(c10d.ProcessGroup, name, functools.partial(wrap, describe=describe))
     for name, describe in _TRANSFERS.items():
-        replace(c10d.ProcessGroup, name, lambda original, describe=describe: recording(original, describe, True))  # type: ignore[misc]
+        replace(c10d.ProcessGroup, name, functools.partial(recording, describe=describe, transfer=True))
     for name in ("_start_coalescing", "_end_coalescing"):
         replace(c10d.ProcessGroup, name, _coalescing)
     replace(c10d.Work, "wait", waiting)
@@ -82,6 +113,69 @@ def recording(original: Function, describe: Describer, transfer: bool = False) -
     return call
 
 
+def _recording_quickly(original: Function, describe: Describer) -> Function:
+    """`recording` for collectives that torch counts exactly once, with `begin`, `site_of` and `end` written out.
+
+    Beside a NCCL call the interpreter runs with cold caches, and each further Python call costs about 0.4 microseconds.
+    Anything unusual takes the general path: another thread, a first call, hidden calls or an exception in flight.
+    """
+    in_general = recording(original, describe)
+
+    def call(process_group: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            channel = quick_channels[process_group]
+            usual = not kwargs and get_ident() == recorder.home_thread and exception() is None
+            usual = usual and channel.sequence() == channel.accounted
+            if usual:
+                signature, size, elements, _ = describe(*args)
+                frame: Any = _getframe(1)
+                frame = _getframe(3) if frame.f_globals is _c10d_globals else frame
+                steps = [signature & 0xFF, 0]
+                while frame:
+                    steps.append(id(frame.f_code) + frame.f_lasti)
+                    frame = frame.f_back
+                site = site_of_path.get(tuple(steps)) or define_site(tuple(steps), _getframe(1), 0)
+                calls, stream, now = channel.calls, channel.stream, monotonic_ns()
+                channel.busy, words = True, calls.words
+                position = calls.count + 1
+                word, stamp = HEADER_WORDS + position % SLOTS * SLOT_WORDS, recorder.step_bits | position & LOW_HALF
+                _pack(
+                    words,
+                    word * 8,
+                    signature,
+                    size,
+                    site,
+                    now,
+                    0,
+                    stream() + FIRST_STREAM if stream else 0,
+                    elements,
+                    stamp,
+                )
+                calls.count = words[COUNT] = position
+                words[STATE] = position * 4 + LAUNCHING
+        except Exception:
+            usual = False
+        try:
+            if not usual:
+                return in_general(process_group, *args, **kwargs)
+            work = original(process_group, *args)
+        except BaseException as error:
+            if usual:
+                recorder.safely(fail, (channel, calls, position, word, now), error)
+            hide_frame(error)
+            raise
+        if work is None:
+            channel.accounted += 1
+            channel.busy = False
+            words[STATE] = 0
+            words[word + WAITED] = now
+        else:
+            end((channel, calls, position, word, now), work)
+        return work
+
+    return call
+
+
 def begin(group: Group | None, given: Any, describe: Describer, args: Any, kwargs: Any, transfer: bool) -> Token | None:
     """`given` is the process group, or its name, as the caller gave it."""
     try:
@@ -93,7 +187,12 @@ def begin(group: Group | None, given: Any, describe: Describer, args: Any, kwarg
         except (TypeError, AttributeError, IndexError, ValueError):
             return None  # Either torch rejects these arguments too, or the call is counted as a hidden one.
         channel = group.only or group.channel_for(description[3])
-        return channel.begin(description, transfer, 3) if channel else None
+        if channel is None or type(description[1]) is not int:  # a symbolic size, while torch traces
+            return None
+        token = channel.begin(description, transfer)
+        if group.only:
+            quick_channels[group.process_group] = channel
+        return token
     except Exception as error:
         recorder.give_up(error)
         return None
@@ -101,11 +200,10 @@ def begin(group: Group | None, given: Any, describe: Describer, args: Any, kwarg
 
 def end(token: Token, work: Any) -> None:
     try:
-        channel, calls, _, word, at_ns = token
-        channel.accounted = channel.sequence()
-        channel.busy = False
-        calls.words[STATE] = 0
-        if work is not None:
+        channel, calls, position, word, at_ns = token
+        if not channel.resume() and calls is channel.calls:  # traced with fake tensors, or folded into a batch
+            calls.retract(position)
+        elif work is not None:
             if len(_pending) > _MOST_PENDING:
                 _pending.clear()
             _pending[id(work)] = [token]
@@ -113,18 +211,26 @@ def end(token: Token, work: Any) -> None:
             calls.words[word + WAITED] = at_ns
         elif len(_batch) < _MOST_PENDING:
             _batch.append(token)
+        calls.words[STATE] = 0
     except Exception as error:
         recorder.give_up(error)
 
 
 def fail(token: Token, error: BaseException) -> None:
-    channel, calls, position, _, _ = token
-    if channel.resume() or calls is not channel.calls:
+    channel, calls, position, word, _ = token
+    # NCCL counts a call before it checks the arguments, and sends nothing if they are wrong.
+    refused = channel.stream is not None and "Dist" not in type(error).__name__ and not _is_ddp_check(calls, word)
+    if (channel.resume() and not refused) or calls is not channel.calls:
         calls.words[STATE] = position * 4 + FAILED
     else:
-        calls.words[STATE] = 0
         calls.retract(position)
+        calls.words[STATE] = 0
     errors.note_caught(error)
+
+
+def _is_ddp_check(calls: Ring, word: int) -> bool:
+    """DDP's comparison of models raises after it has communicated."""
+    return calls.words[word + ring.SIGNATURE] & 0xFF == ring.OP["verify_model"]
 
 
 def waiting(original: Function) -> Function:

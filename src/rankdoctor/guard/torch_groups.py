@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import parse_qs, urlparse
 
 from ..wire import ring
-from . import endings, errors, membership, pulse, sites
+from . import endings, errors, membership, nccl_log, pulse, sites
 from .channels import Channel
 from .recorder import recorder
 from .wrapping import Function, hide_frame, replace
@@ -52,6 +52,9 @@ class Group:
 groups: dict[Any, Group] = {}
 """By the id of torch's ProcessGroup, and by its name."""
 
+quick_channels: dict[Any, Any] = {}
+"""The channel of each ProcessGroup that has only one, once it has a record."""
+
 _c10d: Any = None
 _generations: Counter[membership.Claim] = Counter()
 _definitions: Counter[str] = Counter()
@@ -67,7 +70,7 @@ def install(c10d: Any) -> None:
         replace(c10d, name, lambda original: _around(original, _enter_destroy, None))
     pulse.on_beat.append(_beat)
     endings.before_end.append(_catch_up_all)
-    recorder.on_reset.extend([groups.clear, _generations.clear, _definitions.clear])
+    recorder.on_reset.extend([groups.clear, quick_channels.clear, _generations.clear, _definitions.clear])
 
 
 def adopt(process_group: Any) -> Group | None:
@@ -121,6 +124,7 @@ def _enter_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
     if not 0 <= number("rank") < number("world_size"):
         return None
     _join(number("rank"), number("world_size"))
+    nccl_log.capture()
     return _announce("init_process_group", _identify("", None), blocks=_connects_at_once(arguments.get("backend")))
 
 
@@ -208,6 +212,7 @@ def _enter_destroy(arguments: dict[str, Any]) -> None:
         for key in [key for key, group in groups.items() if id(group) in leaving]:
             del groups[key]
     for group in leaving.values():
+        quick_channels.pop(group.process_group, None)
         for channel in group.channels:
             channel.catch_up()
             channel.close()

@@ -6,7 +6,7 @@ import weakref
 from time import monotonic_ns
 from typing import Any
 
-from ..wire import names
+from ..wire import names, page
 from ..wire.ring import OP
 from . import endings, errors, membership, pulse, signatures, sites
 from .channels import Channel
@@ -16,6 +16,7 @@ from .torch_groups import groups
 from .wrapping import Function, hide_frame, replace
 
 _GRADIENTS, _BUCKETS = OP["ddp_gradients"], OP["ddp_buckets"]
+_ONE_STEP, _ALL_BITS = 2**32, 2**64 - 1
 _MOST_PARAMETERS = 5000
 _MOST_MODELS = 100
 _MOST_SHORT_BACKWARDS = 100
@@ -27,7 +28,7 @@ class _Model:
     def __init__(self, ddp: Any, channel: Channel) -> None:
         self.ddp = weakref.ref(ddp)
         self.channel = weakref.ref(channel)
-        self.regrouped = False
+        self.may_regroup = ddp.static_graph or not ddp.find_unused_parameters
 
 
 _models: dict[int, _Model] = {}
@@ -142,8 +143,13 @@ def _wrap_forward_start(original: Function) -> Function:
     """DDP calls this at the start of every training forward. It communicates once, to regroup the gradients."""
 
     def _rebuild_buckets(reducer: Any) -> Any:
-        model = _models.get(id(reducer))
-        channel = recorder.safely(_begin_forward, model) if model else None
+        model, channel = _models.get(id(reducer)), None
+        if model:
+            recorder.step_bits = recorder.step_bits + _ONE_STEP & _ALL_BITS
+            if getattr(model.ddp(), "require_backward_grad_sync", False):
+                _awaiting_backward[model] = model.channel
+            if model.may_regroup:
+                channel = recorder.safely(_open_regrouping, model)
         try:
             regrouped = original(reducer)
         except BaseException as error:
@@ -153,48 +159,50 @@ def _wrap_forward_start(original: Function) -> Function:
             if channel:
                 recorder.safely(channel.close_span)
         if regrouped and model:
-            model.regrouped = True
+            model.may_regroup = False
         return regrouped
 
     return _rebuild_buckets
 
 
-def _begin_forward(model: _Model) -> Channel | None:
+def _open_regrouping(model: _Model) -> Channel | None:
     site, now = sites.site_of(sys._getframe(3)), monotonic_ns()
-    recorder.step_bits = recorder.step_bits + 2**32 & 2**64 - 1
     recorder.mark(site, now)
-    if getattr(model.ddp(), "require_backward_grad_sync", False):
-        _awaiting_backward[model] = model.channel
-    channel = None if model.regrouped else model.channel()
-    if channel:
+    if channel := model.channel():
         channel.open_span(_BUCKETS, site, now, False)
     return channel
 
 
 def _wrap_backward(original: Function) -> Function:
     def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
-        writes_gradients = kwargs.get("accumulate_grad", False)
-        # Activation checkpointing runs one backward inside another.
-        opened = recorder.safely(_begin_backward, writes_gradients) if groups and not recorder.backward_site else None
-        if opened is None:
-            return original(*args, **kwargs)
+        opened = None
+        if groups and not recorder.backward_site:  # activation checkpointing runs one backward inside another
+            try:
+                opened = _begin_backward(kwargs.get("accumulate_grad", False))
+            except Exception as error:
+                recorder.give_up(error)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
             recorder.safely(errors.note_caught, error)
-            recorder.safely(_end_backward, opened, False)
+            if opened is not None:
+                recorder.safely(_end_backward, opened, False)
             hide_frame(error)
             raise
-        recorder.safely(_end_backward, opened, writes_gradients)
+        if opened is not None:
+            try:
+                _end_backward(opened, kwargs.get("accumulate_grad", False))
+            except Exception as error:
+                recorder.give_up(error)
         return result
 
     return _engine_run_backward
 
 
 def _begin_backward(writes_gradients: bool) -> list[tuple[Channel, int]]:
-    site, now = sites.site_of(sys._getframe(3)), monotonic_ns()
-    recorder.backward_site = site
-    recorder.mark(site, now)
+    site, now = sites.site_of(sys._getframe(2).f_back), monotonic_ns()
+    recorder.backward_site = recorder.words[page.MARK_SITE] = site
+    recorder.words[page.MARK_AT] = now
     opened = []
     for reference in _ddp_channels:
         if channel := reference():

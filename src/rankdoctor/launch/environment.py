@@ -3,23 +3,24 @@
 import os
 from collections.abc import Mapping
 
+from rankdoctor.launch.options import Options
 from rankdoctor.wire import names
 
 BOOT_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "guard", "boot")
 
 
-def added_settings(user: Mapping[str, str], share_gpu: bool) -> dict[str, str]:
+def added_settings(user: Mapping[str, str], options: Options) -> dict[str, str]:
     """What we set for torch and NCCL. A variable that the user has set is left alone."""
-    wanted = {"NCCL_SOCKET_IFNAME": "lo"} if share_gpu else {}
+    wanted = {**options.settings, **({"NCCL_SOCKET_IFNAME": "lo"} if options.share_gpu else {})}
     return {name: value for name, value in wanted.items() if name not in user}
 
 
-def guarded(user: Mapping[str, str], folder: str, share_gpu: bool) -> dict[str, str]:
-    environment = {**user, **added_settings(user, share_gpu)}
+def guarded(user: Mapping[str, str], folder: str, options: Options) -> dict[str, str]:
+    environment = {**user, **added_settings(user, options)}
     environment.pop(names.OWNER_ENV, None)
     environment[names.FOLDER_ENV] = folder
     environment[names.MACHINE_ENV] = names.machine()
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT_FOLDER, user.get("PYTHONPATH")]))
-    if share_gpu:
+    if options.share_gpu:
         environment[names.SHARE_GPU_ENV] = "1"
     return environment

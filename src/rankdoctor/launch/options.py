@@ -1,7 +1,10 @@
 """What the user asked of `run` or `watch`."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from rankdoctor.model.report import Finding
 
 
 @dataclass(frozen=True)
@@ -12,3 +15,9 @@ class Options:
     stall_timeout_s: float | None = None
     stop_grace_s: float = 30.0
     share_gpu: bool = False
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """Variables to add for the job, which the report lists. One that the user has set is left alone."""
+    warnings: tuple[Finding, ...] = ()
+    """Found before the launch. They are printed first and stay in the report."""
+    speaks: bool = True
+    """False for all but one of the tasks that share a node, so that each node prints the verdict once."""

@@ -6,6 +6,7 @@ import shutil
 import sys
 from typing import Any, NoReturn
 
+from rankdoctor.cluster import relay
 from rankdoctor.model.errors import BAD_INPUT_EXIT_CODE
 from rankdoctor.model.text import printable
 from rankdoctor.wire import names
@@ -31,7 +32,8 @@ def main() -> None:
             _refuse(f"torchrun cannot use these flags: {error or 'check --nnodes and --max-restarts'}")
 
     run.config_from_args = configure_or_refuse
-    record(run.run)(arguments)
+    with relay.alongside(arguments):
+        record(run.run)(arguments)
 
 
 def _reworded(message: str, parser: Any) -> str:

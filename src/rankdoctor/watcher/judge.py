@@ -127,11 +127,15 @@ class Judge:
 
     def interrupt(self, clock_s: float, number: int) -> Evidence:
         """The evidence at the moment when the job is told to end."""
-        self.look(clock_s)
-        evidence = self.ruling.evidence
-        if self.closed or any(evidence.failures()):
-            return evidence
-        return replace(_fatal(evidence, evidence), terminated_by=number)
+        earlier = self.ruling.evidence
+        if self.closed or any(ending.code != number for _, ending in earlier.failures()):
+            return earlier
+        # A scheduler or a terminal signals the ranks together with us, so some may be gone already.
+        _, now = self._weigh(clock_s, final=False)
+        if is_proof(now) and not (now.abandoned or (now.divergence and now.divergence.left)):
+            return now
+        standing = replace(earlier, stall=now.stall or earlier.stall, gaps=now.gaps)
+        return replace(_fatal(standing, now), terminated_by=number)
 
     def _weigh(self, clock_s: float, final: bool) -> tuple[Scene, Evidence]:
         attempt, focus = self.attempt, self.attempt.focus()

@@ -36,6 +36,7 @@ class Process:
         self.command = tuple(event.get("command", ()))
         self.owner: int | None = event.get("owner")
         self.started_ns = int(self.name.rpartition("-")[2])
+        self.nccl_log_path = names.nccl_log_path(folder, self.pid)
         self.stacks_path = names.stacks_path(folder, self.name)
         self.events: dict[str, Event] = {}
         """The latest event of each kind that tells how the process ended."""
@@ -72,7 +73,7 @@ class Process:
             self._history.append((clock_s, now.cpu_s, self.words[page.MOVES]))
 
     def remove_files(self) -> None:
-        for path in (self._page_path, self.stacks_path):
+        for path in (self._page_path, self.stacks_path, self.nccl_log_path):
             with contextlib.suppress(OSError):
                 os.unlink(path)
 

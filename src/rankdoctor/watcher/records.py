@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import deque
 
 from rankdoctor.watcher.attempt import Attempt, Member
 from rankdoctor.watcher.process import Process
@@ -18,6 +19,8 @@ class Records:
         self.attempts: list[Attempt] = []
         self.damaged = 0
         """Events and files that could not be read. Once there is one, a missing record proves nothing."""
+        self.launcher_errors: deque[str] = deque(maxlen=4)
+        """The uncaught exceptions of Python processes that are not ranks."""
         self._folder = folder
         self._journal = journal.Tail(names.journal_path(folder))
         self._sites = Sites()
@@ -76,6 +79,8 @@ class Records:
             self._sites.models[event["checksum"]] = tuple((name, tuple(shape)) for name, shape in event["parameters"])
         elif kind in ("rank", "worker"):
             self._add(Process(self._folder, event, self._sites), clock_s)
+        elif kind == "launcher-raised":
+            self.launcher_errors.append(f"{event['type']}: {event['message']}\n{event['because']}")
         elif kind == "reaped":
             self.note_exit(event["pid"], event["code"])
         elif kind == "signalled":

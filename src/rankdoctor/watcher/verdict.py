@@ -4,34 +4,10 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rankdoctor.diagnose.findings import diagnose, next_steps
-from rankdoctor.model.evidence import Evidence
+from rankdoctor.diagnose.findings import next_steps
 from rankdoctor.model.report import Finding, Report, Status
-from rankdoctor.model.text import shorten
 
 _MOST_NOTES = 20
-
-
-def findings_of(evidence: Evidence) -> tuple[Finding, ...]:
-    anything = (
-        evidence.divergence
-        or evidence.crossings
-        or evidence.conflict
-        or evidence.cycle
-        or evidence.abandoned
-        or evidence.stall
-        or evidence.terminated_by
-        or any(evidence.failures())
-    )
-    return diagnose(evidence) if anything else ()
-
-
-def unexplained_errors(evidence: Evidence) -> list[str]:
-    """For a job that failed with no finding: the errors that were seen, all of which point elsewhere."""
-    errors = [
-        (rank, state.ending.error) for rank, state in evidence.ranks.items() if state.ending and state.ending.error
-    ]
-    return [f"rank {rank} lost a peer that was not seen: {shorten(error.headline, 200)}" for rank, error in errors[:1]]
 
 
 class Verdict:
@@ -55,5 +31,8 @@ class Verdict:
             status = "ok"
         else:
             status = "stalled" if stalled else "running"
-        steps = next_steps(status, ordered)
+        # Most causes advise running under the guard, which this job already does.
+        steps = tuple(step for step in next_steps(status, ordered) if not step.startswith("rankdoctor run"))
+        if ordered and not steps and status != "ok" and ordered[0].confidence != "certain":
+            steps = (f"rankdoctor causes {ordered[0].cause}",)
         return Report(status, (*ordered, *self._notes), steps, tuple(dict.fromkeys(gaps)), self._environment)

@@ -34,6 +34,10 @@ def ring_path(folder: str, process: str, number: int) -> str:
     return os.path.join(folder, f"{process}.{number}.ring")
 
 
+def nccl_log_path(folder: str, pid: int | str) -> str:
+    return os.path.join(folder, f"nccl.{pid}.log")
+
+
 def refusal_path(folder: str) -> str:
     """Exists if the launcher turned down its arguments and started nothing."""
     return os.path.join(folder, "refused")

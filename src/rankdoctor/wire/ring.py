@@ -10,8 +10,9 @@ SLOTS = 16384
 HEADER_WORDS = 16
 SLOT_WORDS = 8
 BYTES = (HEADER_WORDS + SLOTS * SLOT_WORDS) * 8
-SLOT = struct.Struct(f"{SLOT_WORDS}Q")
-SPAN = struct.Struct("6Q")
+# "L" is 64 bits wide wherever torch runs on Linux, and Python packs it faster than "Q".
+SLOT = struct.Struct(f"{SLOT_WORDS}L")
+SPAN = struct.Struct("6L")
 
 # Header words.
 COUNT = 0  # records written

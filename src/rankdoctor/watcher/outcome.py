@@ -1,0 +1,60 @@
+"""What stands against one attempt, in a form that every node can show and act on."""
+
+import signal
+import zlib
+from dataclasses import dataclass, replace
+
+from rankdoctor.diagnose.findings import diagnose
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.report import Finding
+from rankdoctor.model.text import shorten
+
+_NOTHING = Evidence()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    findings: tuple[Finding, ...] = ()
+    gaps: tuple[str, ...] = ()
+    wait: int = 0
+    """Names the place of a wait that may yet end: who is late, and where the others are. 0 if there is none."""
+    stop: bool = False
+    waiting: tuple[int, ...] = ()
+    """With `stop`: the ranks that are in a call."""
+    terminated: bool = False
+    """The findings are those of the moment when the job was told to end."""
+
+
+def outcome_of(evidence: Evidence, stop: bool = False, waiting: tuple[int, ...] = ()) -> Outcome:
+    plain = replace(evidence, ranks={}, gaps=()) == _NOTHING and not any(evidence.failures())
+    findings = () if plain else diagnose(evidence)
+    gaps = evidence.gaps if findings else (*_lost_peers(evidence), *evidence.gaps)
+    return Outcome(findings, gaps, _wait_place(evidence), stop, waiting, evidence.terminated_by is not None)
+
+
+def as_ended_by_launcher(evidence: Evidence) -> Evidence:
+    """For a failed job with nothing else against it: ranks that were all signalled were ended from outside."""
+    endings = [state.ending for state in evidence.ranks.values() if state.ending and state.ending.kind == "signal"]
+    if endings and not outcome_of(evidence).findings and not _lost_peers(evidence):
+        return replace(evidence, terminated_by=endings[0].code or signal.SIGTERM)
+    return evidence
+
+
+def _lost_peers(evidence: Evidence) -> list[str]:
+    errors = [
+        (rank, state.ending.error) for rank, state in evidence.ranks.items() if state.ending and state.ending.error
+    ]
+    return [f"rank {rank} lost a peer that was not seen: {shorten(error.headline, 200)}" for rank, error in errors[:1]]
+
+
+def _wait_place(evidence: Evidence) -> int:
+    if evidence.stall:
+        place = [
+            [rank.rank for rank in evidence.stall.late],
+            [frame.place for frame in evidence.stall.waits[0].call.stack],
+        ]
+    elif evidence.cycle and evidence.cycle.doubt:
+        place = [[wait.rank, *(frame.place for frame in wait.call.stack)] for wait in evidence.cycle.waits]
+    else:
+        return 0
+    return zlib.crc32(ascii(place).encode()) + 1

@@ -1,0 +1,51 @@
+"""Tells the user what the watcher finds: each thing once on the terminal, and the whole in the report file."""
+
+import contextlib
+import sys
+from collections.abc import Hashable
+from pathlib import Path
+
+from rankdoctor.model.report import Finding, Report
+from rankdoctor.report.json_format import write_report
+from rankdoctor.report.notices import say
+
+
+class Speaker:
+    def __init__(self, report_dir: Path | None, aloud: bool) -> None:
+        self._report_dir = report_dir
+        self._aloud = aloud
+        self._said: set[Hashable] = set()
+        self._written: Report | None = None
+
+    def is_new(self, key: Hashable) -> bool:
+        known = key in self._said
+        self._said.add(key)
+        return not known
+
+    def say(self, text: str) -> None:
+        if self._aloud:
+            say(text)
+
+    def show(self, what: Report | Finding) -> None:
+        if not self._aloud:
+            return
+        from rankdoctor.report import terminal  # rich is slow to import, and a healthy job never needs it
+
+        with contextlib.suppress(OSError):
+            if isinstance(what, Report):
+                terminal.show_report(what, sys.stderr)
+            elif what.severity == "note":
+                terminal.show_headline(what, sys.stderr)
+            else:
+                terminal.show_finding(what, sys.stderr)
+
+    def write(self, report: Report) -> None:
+        if self._report_dir is None or report == self._written:
+            return
+        try:
+            self._report_dir.mkdir(parents=True, exist_ok=True)
+            write_report(report, self._report_dir)
+            self._written = report
+        except OSError as error:
+            if self.is_new("unwritable"):
+                say(f"cannot write the report in {self._report_dir}: {error.strerror}")
