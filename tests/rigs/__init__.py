@@ -1,0 +1,34 @@
+"""Private networks and a private SLURM cluster on this machine. Each script's header gives its usage."""
+
+import functools
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+TWO_HOSTS = Path(__file__).parent / "two-hosts"
+MINI_SLURM = Path(__file__).parent / "mini-slurm"
+
+
+@functools.cache
+def _has_namespaces():
+    """Root in an unprivileged container has none."""
+    probe = ["unshare", "--net", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "true"]
+    return subprocess.run(probe, capture_output=True).returncode == 0
+
+
+def _needs(*programs):
+    missing = [name for name in ("unshare", "setpriv", "ip", *programs) if shutil.which(name) is None]
+    if os.geteuid() != 0:
+        reason = "needs root, to make network namespaces"
+    elif missing:
+        reason = f"needs {', '.join(missing)}, which scripts/test installs on Debian"
+    else:
+        reason = "" if _has_namespaces() else "needs the right to make namespaces"
+    return pytest.mark.skipif(bool(reason), reason=reason)
+
+
+needs_hosts = _needs("nft")
+needs_slurm = _needs("munged", "slurmctld", "slurmd", "sbatch")
