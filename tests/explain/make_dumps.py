@@ -392,10 +392,7 @@ def main(argv=None):
         write_dump(r)
     truth = {"fault": a.fault, "sizes": size}
     if faulty:
-        d = wrong["dim"]
-        truth.update(
-            culprit=a.culprit, group=group[d][a.culprit][0], desc=desc[d], collective_seq_id=ids[at][0], record_id=at
-        )
+        truth.update(culprit=a.culprit, record_id=at)
     print(json.dumps(truth))
 
 

@@ -92,8 +92,16 @@ def test_any_jumble_of_lines_gets_a_modest_answer(pieces, tmp_path):
     try:
         report = CASES["healthy"].explain(tmp_path, b"".join(pieces))
     except BadInput as error:
-        assert re.search("is empty|is binary", str(error))
+        assert re.search("is empty|is binary|could not be read", str(error))
         return
     assert report["status"] == "ok" or report["next_steps"]
     for finding in report["findings"]:
         assert finding["confidence"] != "certain" and finding["evidence"] and finding["fix"]
+
+
+def test_lines_of_one_length_are_not_taken_for_wrapped_ones(tmp_path):
+    prefixes = ("INFO: ", "I0304 09:12:44.345892 140656298329920 distributed.py:244] ")
+    lines = [
+        f"{prefix}Initializing distributed: GLOBAL_RANK: {rank}, MEMBER: 1/8" for rank in (1, 2) for prefix in prefixes
+    ]
+    assert CASES["healthy"].explain(tmp_path, "\n".join(lines))["findings"] == []

@@ -28,7 +28,7 @@ CAUSE = Cause(
             messages.CONNECT_FAILED,
             "{who} tried to reach a peer at {address}, an address on a Docker bridge that exists only on the peer's "
             "own host",
-            role="contact",
+            role="secondary",
             when=_is_bridged,
         ),
     ),

@@ -36,7 +36,7 @@ CAUSE = Cause(
         Sign(
             Message("NVRM: Xid", r"NVRM: Xid \((?P<gpu>[^)]*)\): (?P<xid>13|31|43),"),
             "the driver logged Xid {xid} on {gpu}, which a faulty kernel causes",
-            role="contact",
+            role="secondary",
         ),
     ),
     on_speaker=True,

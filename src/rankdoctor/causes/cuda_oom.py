@@ -10,8 +10,7 @@ CAUSE = Cause(
         Sign(
             Message(
                 "CUDA out of memory|HIP out of memory",
-                r"(?:CUDA|HIP) out of memory(?:\. Tried to allocate (?P<size>[\d.]+ \w+)|\.(?! Tried to allocate more)"
-                r"|\s*$)",
+                r"(?:CUDA|HIP) out of memory(?:\.(?! Tried to allocate more)|[,;:)]| (?:on|at) (?:rank|step)|\s*$)",
             ),
             "{who} ran out of GPU memory",
             "certain",
@@ -30,7 +29,7 @@ CAUSE = Cause(
         Sign(
             Message("_STATUS_ALLOC_FAILED|Failed to CUDA calloc|Failed to CUDA malloc"),
             "a CUDA library could not allocate GPU memory on {who}",
-            role="contact",
+            role="secondary",
         ),
     ),
     on_speaker=True,

@@ -17,7 +17,7 @@ CAUSE = Cause(
         Sign(
             messages.CONNECT_FAILED,
             "{who} was turned away from {address} on its own network, which is how a firewall rejects",
-            role="contact",
+            role="secondary",
             when=_is_rejected,
         ),
     ),

@@ -23,7 +23,7 @@ CAUSE = Cause(
         Sign(
             messages.CONNECT_FAILED,
             "Gloo tried to reach a peer at {address}: that host's name resolves to loopback",
-            role="contact",
+            role="secondary",
             when=lambda hit, logs: is_loopback(hit.values["address"]) and is_gloo(hit),
             fix="Map each host's name to its real address in /etc/hosts, or set GLOO_SOCKET_IFNAME to the interface "
             "that joins the hosts.",
@@ -31,7 +31,7 @@ CAUSE = Cause(
         Sign(
             Message("cannot be retrieved (gai error", r"addresses of \((?P<name>[^,]*), \d+\) cannot be retrieved"),
             "the name '{name}' does not resolve on {who}",
-            role="contact",
+            role="secondary",
             when=was_fatal,
         ),
         Sign(
@@ -42,7 +42,7 @@ CAUSE = Cause(
         Sign(
             Message("host not found|socket.gaierror", r"host not found|socket\.gaierror: (?!.*https?:)"),
             "a host name does not resolve on {who}",
-            role="contact",
+            role="secondary",
             when=_is_not_a_download,
         ),
     ),

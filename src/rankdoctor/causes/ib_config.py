@@ -51,7 +51,7 @@ CAUSE = Cause(
             messages.IB_COMPLETION,
             "the first RDMA transfers from {who} failed with status {status}, so the adapters do not reach each other",
             when=_at_start_up,
-            role="contact",
+            role="secondary",
         ),
         Sign(
             Message("ibv_reg_mr", r"ibv_reg_mr\w* failed with (?:error )?(?:\d+ )?(?:Bad address|Invalid argument)"),

@@ -25,7 +25,7 @@ CAUSE = Cause(
             messages.IB_COMPLETION,
             "an InfiniBand transfer from {who} failed with status {status} in a job that had been running",
             when=_is_link_failure,
-            role="contact",
+            role="secondary",
         ),
     ),
     on_speaker=True,

@@ -28,7 +28,7 @@ CAUSE = Cause(
             fix="Pass map_location='cpu' to torch.load.",
         ),
         Sign(
-            Message("But your machine only has|is out of range. Please use a device index"),
+            Message("But your machine only has"),
             "the job asks for more GPUs than {who} can see",
         ),
     ),

@@ -24,7 +24,7 @@ CAUSE = Cause(
         ),
         Sign(
             Message(
-                "torchrun: error: |launch.py: error: |run.py: error: |launch: error: |deepspeed: error: ",
+                "torchrun: error: |launch.py: error: |launch: error: |deepspeed: error: ",
                 r"\b(?:torchrun|launch\.py|launch|deepspeed): error: (?P<error>.*)",
             ),
             "the launcher refused its arguments: {error}",

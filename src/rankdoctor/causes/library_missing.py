@@ -33,7 +33,7 @@ CAUSE = Cause(
             when=lambda hit, logs: "arning" not in hit.quote.text,
         ),
         Sign(
-            Message("Error: network ", r"Error: network (?P<network>[\w ]+) not found"),
+            Message("Error: network ", r"Error: network (?P<network>\w[\w ]*) not found"),
             "NCCL was told to use the network {network}, whose library or plugin is not there",
             fix="Install that network's library or plugin on every node, or unset NCCL_NET.",
         ),

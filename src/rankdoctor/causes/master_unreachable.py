@@ -26,13 +26,13 @@ CAUSE = Cause(
                 r"|113) - (?P<error>[^)]*)",
             ),
             "{who} could not connect to the store at {address}, port {port}: {error}",
-            role="contact",
+            role="secondary",
             when=was_fatal,
         ),
         Sign(
             messages.STORE_UNREACHED,
             "{who} timed out connecting to the store at {address}, port {port}",
-            role="contact",
+            role="secondary",
             when=_only_some_hosts,
         ),
         Sign(
@@ -43,7 +43,7 @@ CAUSE = Cause(
                 r"|No route to host|Network is unreachable)",
             ),
             "{who} could not connect to the store: {error}",
-            role="contact",
+            role="secondary",
         ),
     ),
     advice="Give every node the same --master-addr: an address of the node with --node-rank 0 that the others "

@@ -21,7 +21,7 @@ CAUSE = Cause(
         Sign(
             Message("RLIMIT_MEMLOCK is ", r"RLIMIT_MEMLOCK is (?P<bytes>\d+) bytes"),
             "the limit on locked memory is only {bytes} bytes on {who}",
-            role="contact",
+            role="secondary",
         ),
     ),
     on_speaker=True,

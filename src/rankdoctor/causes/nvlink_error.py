@@ -19,7 +19,7 @@ CAUSE = Cause(
         Sign(
             Message("Invalid access of peer GPU memory over nvlink"),
             "{who} failed to reach another GPU's memory over NVLink",
-            role="contact",
+            role="secondary",
         ),
     ),
     on_speaker=True,

@@ -22,7 +22,7 @@ CAUSE = Cause(
         Sign(
             Message("IO_PAGE_FAULT|DMAR: [DMA", r"nvidia.*IO_PAGE_FAULT|DMAR: \[DMA (?:Read|Write).*fault"),
             "the IOMMU blocked a device's direct memory access, which breaks P2P between GPUs",
-            role="contact",
+            role="secondary",
             settings=SETTINGS,
         ),
         Sign(

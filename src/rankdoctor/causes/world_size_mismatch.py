@@ -1,5 +1,6 @@
 """The processes that start do not match the world size."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -20,8 +21,8 @@ def infer(logs: Logs) -> Iterator[Finding]:
     counts = Counter(int(hit.values["rank"]) for hit in members)
     worlds = sorted({int(hit.values["world"]) for hit in members})
     # A second logging handler prints every line twice, once with a prefix of its own.
-    texts = Counter(hit.quote.text for hit in members)
-    repeated = {int(hit.values["rank"]) for hit in members if texts[hit.quote.text] > 1}
+    forms = Counter((int(hit.values["rank"]), re.sub(r"\d+", "0", hit.quote.text)) for hit in members)
+    repeated = {rank for (rank, _), count in forms.items() if count > 1}
     if len(worlds) > 1:
         summary = f"processes disagree about the world size: {' and '.join(map(str, worlds))}"
     elif repeated and len(counts) < worlds[0]:
@@ -48,9 +49,7 @@ CAUSE = Cause(
             "NCCL was given ranks that repeat or do not fit the world size",
         ),
         Sign(
-            Message(
-                "does not match the number of tasks per node|does not match the number of nodes|Inconsistent WORLD_SIZE"
-            ),
+            Message("in Lightning, but the number of"),
             "the Trainer's devices or num_nodes differ from what the scheduler started",
             "certain",
         ),

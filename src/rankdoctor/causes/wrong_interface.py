@@ -73,7 +73,7 @@ CAUSE = Cause(
         Sign(
             messages.CONNECT_FAILED,
             "{who} tried to reach a peer at {address}, an address that does not lead to another host",
-            role="contact",
+            role="secondary",
             when=_leads_nowhere,
         ),
     ),

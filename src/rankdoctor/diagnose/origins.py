@@ -99,7 +99,7 @@ def saved_findings(evidence: Evidence) -> list[Finding]:
     tiers = (
         [*(finding for role, finding in firm if role == "origin"), *crashes],
         _inferred(evidence),
-        [finding for role, finding in firm if role == "contact"][:1],
+        [finding for role, finding in firm if role == "secondary"][:1],
         [finding for finding in detected if finding.cause != "rank-stuck"],
         detected,
     )

@@ -127,7 +127,7 @@ def sightings(evidence: Evidence, past: bool = False) -> Iterator[Sighting]:
         seen = []
         for sign in cause.signs:
             hits = [hit for hit in logs.find(sign.message) if outlived(hit, evidence, failed) == past]
-            if sign.role == "contact" and sign.message not in messages.TERMINATIONS:
+            if sign.role == "secondary" and sign.message not in messages.TERMINATIONS:
                 hits = [hit for hit in hits if not logs.follows(hit, messages.TERMINATIONS)]
             if hits := [hit for hit in hits[:_MOST_HITS_JUDGED] if sign.when(hit, logs)] if sign.when else hits:
                 seen.append((sign, tuple(hits)))

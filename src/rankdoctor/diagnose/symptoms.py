@@ -59,7 +59,7 @@ BEFORE_WAITS = (
         ("nccl-version-mismatch", "nccl-env-mismatch", "collective-mismatch"),
     ),
     Symptom(
-        Message("message truncated : receiving|collective mismatch error|size mismatch from rank"),
+        Message("message truncated : receiving|collective mismatch error"),
         "{who} received more data than it expected",
         ("shape-mismatch", "collective-mismatch", "nccl-env-mismatch"),
     ),

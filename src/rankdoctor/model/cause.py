@@ -18,8 +18,8 @@ class Sign:
     """The summary. `{who}` is the ranks or hosts that printed the line; other fields are the message's values."""
     confidence: Confidence = "likely"
     """`certain` when the line names the fault itself."""
-    role: Literal["origin", "contact"] = "origin"
-    """A `contact` is a failure to reach another process. It counts only if nothing shows why that one was gone."""
+    role: Literal["origin", "secondary"] = "origin"
+    """A `secondary` line also follows from other faults, as a refused connection does, and yields to them."""
     when: Callable[[Hit, Logs], bool] | None = None
     fix: str = ""
     """Takes the place of the cause's `advice`, with the same fields as `says`."""

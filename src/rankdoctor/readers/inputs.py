@@ -36,6 +36,8 @@ _DATA = re.compile(r"(?<!error)(?<!log)\.jsonl?(?:\.gz)?$")
 _NUMBERED = re.compile(r"(\d{1,7})(?:\.(?:json|pkl|pickle|dump))?(?:\.gz)?$")
 _DUMP_NAME = re.compile(r"trace_(?:rank_)?\d+(?:\.(?:pkl|pickle))?$|trace_rank_\d+\.json$")
 _ATTEMPT = re.compile(r"attempt_(\d+)")
+_ARCHIVE = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]|.{257}ustar", re.DOTALL)
+"""Zip, pickle and tar, which can hold much plain text."""
 _CONTROLS = dict.fromkeys([*range(7), *range(14, 27), *range(28, 32), 0xFFFD])
 
 
@@ -138,9 +140,7 @@ def _not_text(source: Input, head: bytes) -> str:
     # A file system can leave a run of NULs in a log that several hosts append to.
     sample = re.sub(rb"\0{16,}", b"", head)
     text = webencodings.decode(sample, "utf-8")[0] if source.size < BLOCK_BYTES else sample.decode(errors="replace")
-    if len(text.translate(_CONTROLS)) <= 0.8 * len(text) or head.startswith(
-        (b"PK\3\4", b"\x80\2", b"\x80\4", b"\x80\5")
-    ):
+    if len(text.translate(_CONTROLS)) <= 0.8 * len(text) or _ARCHIVE.match(head):
         return "is binary, not a log or a Flight Recorder dump; unpack an archive, and save text as UTF-8"
     return ""
 

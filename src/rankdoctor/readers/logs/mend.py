@@ -45,18 +45,27 @@ def _unescaped(line: str) -> str:
 def _unwrapped(lines: list[str]) -> list[str]:
     """Join what a terminal cut at its edge, or rich between words, and leave empty lines in its place."""
     width = _terminal_width(lines)
+    after_a_cut = [False, *(_looks_cut(line, width) for line in lines[:-1])]
+    # Lines of one kind have one length too. What follows one of those begins as some other whole line does.
+    openings = {_opening(line) for line, cut in zip(lines, after_a_cut, strict=True) if not cut}
     joined: list[str] = []
     head = 0
     for index, line in enumerate(lines):
-        before = lines[index - 1] if index else ""
-        cut = len(before) == width or (len(before) >= _NARROWEST and before[-1] == " ")
-        if cut and line and not before.endswith("  ") and not _starts_afresh(line, joined[head]):
+        if after_a_cut[index] and line and _opening(line) not in openings and not _LINE_START.match(line):
             joined[head] += line
             joined.append("")
         else:
             head = index
             joined.append(line)
     return joined
+
+
+def _looks_cut(line: str, width: int | None) -> bool:
+    return (len(line) == width or (len(line) >= _NARROWEST and line[-1] == " ")) and not line.endswith("  ")
+
+
+def _opening(line: str) -> str:
+    return re.sub(r"\d", "0", line[:8])
 
 
 def _terminal_width(lines: list[str]) -> int | None:
@@ -70,10 +79,6 @@ def _terminal_width(lines: list[str]) -> int | None:
     longest = max(range(len(lines)), key=lambda index: len(lines[index]))
     broken = len(lines[longest]) in _USUAL_WIDTHS and "".join(lines[longest + 1 : longest + 2]).strip()
     return len(lines[longest]) if broken else None
-
-
-def _starts_afresh(line: str, previous: str) -> bool:
-    return bool(_LINE_START.match(line)) or re.sub(r"\d", "0", line[:8]) == re.sub(r"\d", "0", previous[:8])
 
 
 def _is_backwards(lines: list[str]) -> bool:
