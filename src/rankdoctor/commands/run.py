@@ -1,13 +1,19 @@
 """`rankdoctor run`."""
 
+import os
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import click
 
 from rankdoctor.commands._job import run_job
 from rankdoctor.commands._job_flags import job_options
+from rankdoctor.launch import slurm
 from rankdoctor.launch.options import Options
-from rankdoctor.launch.torchrun import split_arguments, torchrun_command
+from rankdoctor.launch.torchrun import asks_for_one_node, split_arguments, torchrun_command
+from rankdoctor.model.report import Finding, Report
+from rankdoctor.report.notices import say
 
 
 class _AmongTorchrunFlags(click.Command):
@@ -19,12 +25,48 @@ class _AmongTorchrunFlags(click.Command):
 
 @click.command("run", cls=_AmongTorchrunFlags)
 @job_options
+@click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Check this Accelerate config, then launch through Accelerate. Other flags are then `accelerate launch`'s.",
+)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[TORCHRUN FLAGS] SCRIPT [ARGS]...")
-def command(arguments: tuple[str, ...], **options: Any) -> int:
+def command(arguments: tuple[str, ...], config: Path | None, **options: Any) -> int:
     """Stand in for torchrun, with the guard on.
 
-    Takes every flag of torchrun (see `torchrun --help`). Everything after the script's name belongs to the script.
+    Takes every flag of torchrun (see `torchrun --help`) and of torch.distributed.launch; under srun it needs none.
+    Everything after the script's name belongs to the script.
     """
     if not arguments:
         raise click.UsageError("name the script to run, as in `rankdoctor run --nproc-per-node 2 train.py`")
-    return run_job(torchrun_command(arguments), Options(**options))
+    asked = Options(**options)
+    if config is not None:
+        return _run_with_accelerate(config, arguments, asked)
+    fitted = asked if asks_for_one_node(arguments) else slurm.adapted(asked, os.environ)
+    return run_job(torchrun_command(arguments), fitted)
+
+
+def _run_with_accelerate(config: Path, arguments: tuple[str, ...], options: Options) -> int:
+    from rankdoctor.launch import accelerate, accelerate_checks
+
+    plan = accelerate.read_plan(config, arguments)
+    if plan.spans_machines:
+        options = slurm.adapted(options, os.environ)
+    findings = tuple(accelerate_checks.check(plan, options.share_gpu, slurm.current_task(os.environ, os.getpid())))
+    if any(finding.severity == "error" for finding in findings):
+        return _turn_down(findings, options)
+    if plan.unchecked and options.speaks:
+        say(f"{config} was not checked in full: {plan.unchecked}")
+    options = replace(options, warnings=(*options.warnings, *findings))
+    return run_job(accelerate.launch_command(config, arguments), options)
+
+
+def _turn_down(findings: tuple[Finding, ...], options: Options) -> int:
+    from rankdoctor.watcher.speaker import Speaker
+
+    errors_first = tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
+    report = Report("failed", errors_first, gaps=("the job was not started",))
+    speaker = Speaker(options.report_dir, options.speaks)
+    speaker.write(report)
+    speaker.show(report)
+    return 1

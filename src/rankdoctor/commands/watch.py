@@ -1,11 +1,13 @@
 """`rankdoctor watch`."""
 
+import os
 from typing import Any
 
 import click
 
 from rankdoctor.commands._job import run_job
 from rankdoctor.commands._job_flags import job_options
+from rankdoctor.launch import slurm
 from rankdoctor.launch.options import Options
 
 
@@ -19,4 +21,4 @@ def command(arguments: tuple[str, ...], **options: Any) -> int:
     """Put the guard on any launch: accelerate, deepspeed, python with mp.spawn."""
     if not arguments:
         raise click.UsageError("name the command to watch, as in `rankdoctor watch -- accelerate launch train.py`")
-    return run_job(arguments, Options(**options))
+    return run_job(arguments, slurm.adapted(Options(**options), os.environ, arguments))

@@ -1,5 +1,6 @@
 """Runs torch's own torchrun, in a child process, after turning wrong use into one clear line."""
 
+import argparse
 import importlib.util
 import os
 import shutil
@@ -7,6 +8,7 @@ import sys
 from typing import Any, NoReturn
 
 from rankdoctor.cluster import relay
+from rankdoctor.launch import legacy, slurm, torch_workers
 from rankdoctor.model.errors import BAD_INPUT_EXIT_CODE
 from rankdoctor.model.text import printable
 from rankdoctor.wire import names
@@ -20,9 +22,14 @@ def main() -> None:
     except Exception as error:
         _refuse(f"torch.distributed cannot be imported: {error}")
     parser = run.get_args_parser()
+    # Not torch's own name for it: where `use_env` is False, torchrun passes --local-rank to every script.
+    parser.add_argument("--use-env", "--use_env", action="store_true", dest="no_rank_flag")
     parser.error = lambda message: _refuse(_reworded(message, parser))
     arguments = parser.parse_args()
     _check_script(arguments)
+    task, rank_flag = _wire_from_slurm(parser, arguments), _rank_flag(arguments)
+    if rank_flag or (task and task.node_tasks > 1):
+        torch_workers.adjust(arguments, task, rank_flag)
     configure = run.config_from_args
 
     def configure_or_refuse(given: Any) -> Any:
@@ -34,6 +41,33 @@ def main() -> None:
     run.config_from_args = configure_or_refuse
     with relay.alongside(arguments):
         record(run.run)(arguments)
+
+
+def _wire_from_slurm(parser: Any, arguments: Any) -> slurm.Task | None:
+    """Fill in the flags that the user left out. Gives the task, if the job is laid out by SLURM's variables."""
+    task = slurm.current_task(os.environ, os.getppid())
+    if task is None:
+        return None
+    # argparse leaves alone what the namespace already holds, so only the flags that were typed lose their None.
+    typed = parser.parse_args(namespace=argparse.Namespace(**dict.fromkeys(vars(arguments))))
+    given = {
+        name: value
+        for name, value in vars(arguments).items()
+        if getattr(typed, name) is not None or f"PET_{name.upper()}" in os.environ
+    }
+    try:
+        flags = slurm.derived_flags(task, given, os.environ)
+    except ValueError:
+        _refuse(f"MASTER_PORT is not a number: {os.environ.get('MASTER_PORT')}")
+    vars(arguments).update(flags)
+    return task if flags else None
+
+
+def _rank_flag(arguments: Any) -> str | None:
+    if arguments.no_rank_flag or (arguments.no_python and not arguments.run_path):
+        return None
+    is_module = arguments.module and not arguments.run_path
+    return legacy.expected_flag(arguments.training_script, is_module, arguments.training_script_args)
 
 
 def _reworded(message: str, parser: Any) -> str:

@@ -9,8 +9,17 @@ from rankdoctor.model.errors import BadInput
 SWITCHES = ("--standalone", "-m", "--module", "--no-python", "--run-path", "--virtual-local-rank", "--use-env")
 """torchrun's flags that take no value. Every other one takes exactly one."""
 
+ACCELERATE_SWITCHES = frozenset(
+    {"-q", "--quiet", "--debug", "--cpu", "--multi-gpu", "--same-network", "--enable-cpu-affinity"}
+    | {"--use-deepspeed", "--use-fsdp", "--use-megatron-lm", "--use-parallelism-config"}
+    | {"--dynamo-use-dynamic", "--dynamo-use-fullgraph", "--dynamo-use-regional-compilation"}
+    | {"--tpu", "--tpu-cluster", "--no-tpu-cluster", "--tpu-use-sudo", "--downcast-bf16"}
+    | {"--fp8-use-autocast-during-eval"}
+)
+"""The further ones of `accelerate launch`, whose flags take the place of torchrun's under --config."""
+
 # Without the current folder on sys.path, as under the `torchrun` program.
-_START = "import sys; sys.path[:] = filter(None, sys.path); import rankdoctor.launch.torch_launcher as t; t.main()"
+_START = "import sys; sys.path[:] = filter(None, sys.path); import rankdoctor.launch.{} as t; t.main()"
 
 
 def split_arguments(arguments: Sequence[str], ours: Mapping[str, bool]) -> tuple[list[str], list[str]]:
@@ -25,13 +34,19 @@ def split_arguments(arguments: Sequence[str], ours: Mapping[str, bool]) -> tuple
             taken = 2 if ours[name] and not equals else 1
             mine += [name + equals + value, *rest[1:taken]]
         else:
-            abbreviates_switch = any(switch.startswith(name) for switch in SWITCHES)
+            is_switch = name in ACCELERATE_SWITCHES or any(switch.startswith(name) for switch in SWITCHES)
             glued = not flag.startswith("--") and len(flag) > 2
             next_is_flag = rest[1:2] != [] and rest[1].startswith("--")
-            taken = 1 if equals or abbreviates_switch or glued or next_is_flag else 2
+            taken = 1 if equals or is_switch or glued or next_is_flag else 2
             theirs += rest[:taken]
         del rest[:taken]
     return mine, theirs + rest
+
+
+def asks_for_one_node(arguments: Sequence[str]) -> bool:
+    """Whether the flags keep the job to this node, whatever else is allocated."""
+    flags, _ = split_arguments(arguments, {"--standalone": False, "--nnodes": True})
+    return bool({"--standalone", "1", "1:1"} & {word.removeprefix("--nnodes=") for word in flags})
 
 
 def torchrun_command(arguments: Sequence[str]) -> list[str]:
@@ -40,4 +55,9 @@ def torchrun_command(arguments: Sequence[str]) -> list[str]:
             f"torch is not installed for {sys.executable}; install rankdoctor beside your torch, "
             "or use `rankdoctor watch -- torchrun ...`"
         )
-    return [sys.executable, "-c", _START, *arguments]
+    return module_command("torch_launcher", arguments)
+
+
+def module_command(module: str, arguments: Sequence[str]) -> list[str]:
+    """Runs `main` of a module in this folder, in a process of its own."""
+    return [sys.executable, "-c", _START.format(module), *arguments]

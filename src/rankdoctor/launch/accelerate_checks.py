@@ -1,0 +1,135 @@
+"""Judges an Accelerate config before the launch. An error is what cannot work whatever the script does."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from rankdoctor.launch.accelerate import Plan
+from rankdoctor.launch.slurm import Task
+from rankdoctor.model.report import Confidence, Finding, Quote
+from rankdoctor.model.text import count_of
+
+_LAST_PORT = 65535
+_HOST = re.compile(r"[\w.:-]+|\[[\w.:-]+\]")
+"""What torchrun accepts in an endpoint."""
+_OUTER_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+"""Set by a launcher around Accelerate's, such as mpirun."""
+
+
+def check(plan: Plan, share_gpu: bool, task: Task | None) -> Iterator[Finding]:
+    errors = list(_errors(plan))
+    if plan.refusal and not errors:
+        summary = f"Accelerate refuses to launch: {plan.refusal}"
+        errors.append(_error(plan, "launcher-argument", summary, f"Correct that setting in {plan.path}."))
+    yield from errors
+    if plan.launcher == "single" and not errors:
+        yield from _single_process(plan)
+    elif plan.launcher == "torchrun" and not errors:
+        yield from _devices(plan, share_gpu)
+        yield from _machines(plan, task) if plan.num_machines > 1 else ()
+
+
+def _errors(plan: Plan) -> Iterator[Finding]:
+    if plan.launcher != "torchrun":
+        return
+    port, address, machines = plan.main_process_port, plan.main_process_ip, plan.num_machines
+    if plan.missing_library:
+        summary = f"the config asks for {plan.missing_library}, which is not installed"
+        yield _error(plan, "library-missing", summary, f"pip install {plan.missing_library}", "distributed_type")
+    if port is not None and not 0 <= port <= _LAST_PORT:
+        summary = f"main_process_port is {port}, but ports run from 1 to {_LAST_PORT}"
+        yield _error(plan, "launcher-argument", summary, "Set main_process_port to 29500.", "main_process_port")
+    if plan.num_processes < max(machines, 1):
+        summary = f"num_processes is {plan.num_processes} for {count_of(machines, 'machine')}, so none starts here"
+        fix = "Set num_processes to the total over all machines."
+        yield _error(plan, "world-size-mismatch", summary, fix, "num_processes", "num_machines")
+    if machines <= 1:
+        return
+    if plan.rdzv_backend == "static" and not 0 <= plan.machine_rank < machines:
+        summary = f"machine_rank is {plan.machine_rank}, but {machines} machines have ranks 0 to {machines - 1}"
+        fix = "Number the machines from 0, or correct num_machines."
+        yield _error(plan, "world-size-mismatch", summary, fix, "machine_rank", "num_machines")
+    fix = "Set main_process_ip to the bare address or host name of machine 0, the same on every machine."
+    if not address:
+        summary = f"the job has {machines} machines but no main_process_ip"
+        yield _error(plan, "master-unreachable", summary, fix, "num_machines")
+    elif not _HOST.fullmatch(address.lstrip()):
+        summary = f"main_process_ip is `{address}`, which is neither an address nor a host name"
+        yield _error(plan, "launcher-argument", summary, fix, "main_process_ip")
+    fix = "Set main_process_port to a free port, the same on every machine."
+    if port == 0:
+        summary = "main_process_port is 0, so each machine would choose a port of its own"
+        yield _error(plan, "launcher-argument", summary, fix, "main_process_port", "num_machines")
+    elif plan.port_in_use:
+        summary = f"another process already listens on port {port} of this machine"
+        yield _error(plan, "port-in-use", summary, fix, "main_process_port")
+
+
+def _single_process(plan: Plan) -> Iterator[Finding]:
+    if plan.num_processes > max(plan.num_machines, 1) and not any(name in os.environ for name in _OUTER_SIZES):
+        summary = f"num_processes is {plan.num_processes}, but with these settings Accelerate starts one process"
+        fix = "Use distributed_type MULTI_GPU, which also serves CPUs if the script has `Accelerator(cpu=True)`."
+        yield _warning(plan, "world-size-mismatch", "likely", summary, fix, "distributed_type", "num_processes")
+
+
+def _devices(plan: Plan, share_gpu: bool) -> Iterator[Finding]:
+    """Never an error: the script may keep to the CPU, or share GPUs over Gloo."""
+    here = plan.num_processes // max(plan.num_machines, 1)
+    if plan.gpus is None or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+        return
+    if plan.gpus == 0:
+        summary = f"the config asks for {plan.distributed_type}, but its processes will see no GPU"
+        fix = "Check gpu_ids and `nvidia-smi`. To train on CPUs, set ACCELERATE_USE_CPU=true."
+        yield _warning(plan, "no-gpu-visible", "likely", summary, fix, "distributed_type", "gpu_ids")
+    elif share_gpu or here <= plan.gpus:
+        return
+    elif plan.gpus < len(plan.gpu_ids.split(",")):
+        summary = f"gpu_ids is {plan.gpu_ids}, but that gives {count_of(plan.gpus, 'GPU')} for {here} processes"
+        fix = "List only GPUs that `nvidia-smi -L` shows, and start one process for each."
+        yield _warning(plan, "invalid-device", "likely", summary, fix, "gpu_ids", "num_processes")
+    else:
+        summary = f"{here} processes will share {count_of(plan.gpus, 'GPU')} on this machine, which NCCL refuses"
+        fix = f"Set num_processes to {plan.gpus * max(plan.num_machines, 1)}, or add --share-gpu for a trial run."
+        yield _warning(plan, "duplicate-gpu", "likely", summary, fix, "num_processes", "gpu_ids")
+
+
+def _machines(plan: Plan, task: Task | None) -> Iterator[Finding]:
+    """Never an error: names can appear later, addresses can be forwarded, and two launchers can share a machine."""
+    address, rank, machines = plan.main_process_ip, plan.machine_rank, plan.num_machines
+    if left_out := plan.num_processes % machines:
+        summary = f"num_processes is {plan.num_processes}, but {machines} machines will start "
+        summary += f"{plan.num_processes - left_out}"
+        fix = "Make num_processes a multiple of num_machines."
+        yield _warning(plan, "world-size-mismatch", "likely", summary, fix, "num_processes", "num_machines")
+    if plan.master == "unresolved":
+        summary = f"main_process_ip is {address}, which does not resolve on this machine"
+        fix = "Set main_process_ip to the address of machine 0."
+        yield _warning(plan, "hostname-resolution", "likely", summary, fix, "main_process_ip")
+    if plan.rdzv_backend != "static":
+        return
+    fix = "Give each machine its own machine_rank, and all of them the address of machine 0 as main_process_ip."
+    if task and task.step_tasks == machines and task.rank != rank == 0:
+        summary = f"SLURM task {task.rank} has machine_rank 0, as every task will that shares this config"
+        fix = "Pass `--machine_rank $SLURM_PROCID`, quoted so that each task expands it and not the batch script."
+        yield _warning(plan, "world-size-mismatch", "likely", summary, fix, "machine_rank")
+    elif rank == 0 and plan.master == "elsewhere":
+        summary = f"machine_rank is 0, but main_process_ip {address} is not an address of this machine"
+        yield _warning(plan, "master-unreachable", "possible", summary, fix, "machine_rank", "main_process_ip")
+    elif rank != 0 and plan.master in ("loopback", "here"):
+        summary = f"machine_rank is {rank}, but main_process_ip {address} leads back to this machine"
+        yield _warning(plan, "master-unreachable", "possible", summary, fix, "machine_rank", "main_process_ip")
+
+
+def _error(plan: Plan, cause: str, summary: str, fix: str, *settings: str) -> Finding:
+    return Finding(cause, "error", "certain", summary, fix, evidence=_quoted(plan, settings))
+
+
+def _warning(plan: Plan, cause: str, confidence: Confidence, summary: str, fix: str, *settings: str) -> Finding:
+    return Finding(cause, "warning", confidence, summary, fix, evidence=_quoted(plan, settings))
+
+
+def _quoted(plan: Plan, settings: tuple[str, ...]) -> tuple[Quote, ...]:
+    return tuple(
+        Quote("the command line" if name in plan.from_flags else plan.path, None, f"{name}: {getattr(plan, name)}")
+        for name in settings
+    )
