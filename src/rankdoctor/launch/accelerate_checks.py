@@ -20,7 +20,8 @@ def check(plan: Plan, share_gpu: bool, task: Task | None) -> Iterator[Finding]:
     errors = list(_errors(plan))
     if plan.refusal and not errors:
         summary = f"Accelerate refuses to launch: {plan.refusal}"
-        errors.append(_error(plan, "launcher-argument", summary, f"Correct that setting in {plan.path}."))
+        shown = ("gpu_ids",) if "gpu_ids" in plan.refusal else ()  # it takes `ALL` for one id, and does not say so
+        errors.append(_error(plan, "launcher-argument", summary, f"Correct that setting in {plan.path}.", *shown))
     yield from errors
     if plan.launcher == "single" and not errors:
         yield from _single_process(plan)

@@ -45,7 +45,7 @@ def _facts() -> Iterator[Facts]:
     try:
         settle(args)
     except ValueError as error:
-        yield {"refusal": str(error)}
+        yield {"refusal": str(error), "gpu_ids": str(args.gpu_ids)}
         return
     except (TypeError, AttributeError) as error:
         raise _wrong_type(args.config_file, config, error) from error
@@ -104,7 +104,7 @@ def _check_script(args: Any) -> None:
 
 def _settings(args: Any, config: Any) -> Facts:
     settings: Facts = {
-        "distributed_type": config.distributed_type.value,
+        "distributed_type": getattr(config.distributed_type, "value", "NO"),  # YAML reads a bare NO as False
         "main_process_ip": None if args.main_process_ip is None else str(args.main_process_ip),
         "gpu_ids": args.gpu_ids,
         "rdzv_backend": args.rdzv_backend,
@@ -116,7 +116,7 @@ def _settings(args: Any, config: Any) -> Facts:
         settings["machine_rank"] = int(args.machine_rank) if settings["num_machines"] > 1 else 0
         settings["num_processes"] = 1 if args.num_processes is None else int(args.num_processes)
         settings["main_process_port"] = _DEFAULT_PORT if args.main_process_port is None else int(args.main_process_port)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise _wrong_type(args.config_file, config, error) from error
     return settings
 
