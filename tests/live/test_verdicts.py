@@ -26,7 +26,7 @@ FAULTS = [
     ("mismatches.object_call_skipped", 3, MISMATCH, [1], ["if errors:"], "all_gather_object"),
     ("mismatches.evaluation_on_one_rank", 3, MISMATCH, [0], ["model.eval()(batch())"], "`model.module`"),
     ("mismatches.logging_call_meets_gradients", 3, MISMATCH, [0], ["all_reduce(loss", "step == 3"], "DDP's gradient"),
-    ("mismatches.skips_a_bad_batch", 3, "uneven-inputs", [2], ["if loss.isnan(): continue"], "`continue`"),
+    ("mismatches.skips_a_bad_batch", 3, "uneven-inputs", [2], ["if loss.isnan(): continue"], "reduced no gradients"),
     ("mismatches.one_batch_more", 3, "uneven-inputs", [0], ["backward()", "for rows in"], "model.join()"),
     ("mismatches.swallows_an_error", 3, "rank-exception", [1], ["loss = model(", "except RuntimeError:"], "handler"),
     ("mismatches.frozen_layer_on_one_rank", 3, "model-mismatch", [1], ["Parallel(model)"], "0.bias"),

@@ -71,13 +71,10 @@ def locate(ranks: Iterable[int], stack: Stack, note: str, depth: int = 1) -> Ite
 
 def merged(locations: Iterable[Location]) -> tuple[Location, ...]:
     """Fold locations that differ only in their ranks, keeping their order."""
-    folded: dict[tuple[str, int, str], Location] = {}
-    ranks: dict[tuple[str, int, str], set[int]] = {}
+    folded: dict[tuple[str, int, str], tuple[Location, set[int]]] = {}
     for location in locations:
-        key = (location.file, location.line, location.note)
-        folded[key] = location
-        ranks.setdefault(key, set()).update(location.ranks)
-    return tuple(replace(location, ranks=tuple(sorted(ranks[key]))) for key, location in folded.items())
+        folded.setdefault((location.file, location.line, location.note), (location, set()))[1].update(location.ranks)
+    return tuple(replace(location, ranks=tuple(sorted(ranks))) for location, ranks in folded.values())
 
 
 def culprits_first(divergence: Divergence) -> list[Mapping[int, Call]]:

@@ -145,6 +145,8 @@ def _kind_of_missing(evidence: Evidence, divergence: Divergence) -> Kind:
         return "exited"
     if unfinished_loop(evidence, divergence):
         return "uneven"
+    if any(fork.block.by_rank and fork.block.kind == "continue" for fork in found):
+        return "order"
     return "exited" if divergence.culprits == divergence.left else "order"
 
 

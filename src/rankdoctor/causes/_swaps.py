@@ -25,7 +25,7 @@ def swapped_calls(crossings: Sequence[Crossing]) -> Iterator[Finding]:
         ]
         for length in range(2, len(run) + 1):
             for depth in range(_DEEPEST_FRAME):
-                if sides := _shuffled(run[:length], depth):
+                if (sides := _shuffled(run[:length], depth)) and not _take_turns(run[:length]):
                     yield _finding(run[:length], sides, depth)
                     return
 
@@ -41,6 +41,15 @@ def _shuffled(run: Sequence[Crossing], depth: int) -> list[list[int]]:
     same_statements = all(sorted(one) == sorted(other) for one, other in combinations(orders, 2))
     starts_here = len({order[0] for order in orders}) > 1
     return sorted(orders.values(), key=len) if same_statements and starts_here else []
+
+
+def _take_turns(run: Sequence[Crossing]) -> bool:
+    """The ranks trade roles on purpose, as when each in turn sends and the others receive."""
+    calls = [crossing.calls[min(run[0].calls)] for crossing in run]
+    if len({(call.op, call.root, call.size) for call in calls}) > 1:
+        return True
+    arms = {(frame.file, block.line, block.kind) for call in calls for frame in call.stack for block in frame.blocks}
+    return any(kind == "if" and (file, line, "else") in arms for file, line, kind in arms)
 
 
 def _finding(run: Sequence[Crossing], sides: list[list[int]], depth: int) -> Finding:

@@ -109,6 +109,11 @@ def _wait_cycle(cycle: Cycle) -> Finding:
             "Let one side of each pair send first while the other receives first, "
             "or post both with dist.batch_isend_irecv and then wait."
         )
+    elif transfer := next((wait for wait in waits if wait.call.op in ("send", "recv")), None):
+        fix = (
+            f"Rank {transfer.rank}'s {call_name(transfer.call)}{place_of(transfer.call.stack)} has no partner: "
+            "make as many sends as receives between each pair before the next collective."
+        )
     else:
         fix = (
             "Give all ranks one order for these calls, for example by sorting the groups. "

@@ -1,11 +1,37 @@
 """Two ranks use the same GPU."""
 
+from collections.abc import Iterator
+
+from rankdoctor.causes._calls import locate, merged
 from rankdoctor.model.cause import Cause, Sign
+from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.logs import Message
+from rankdoctor.model.report import Finding, Quote
+from rankdoctor.model.text import name_ranks
+
+
+def detect(evidence: Evidence) -> Iterator[Finding]:
+    if shared := evidence.shared_gpu:
+        ranks = name_ranks(shared.stacks)
+        places = (
+            place for rank, stack in shared.stacks.items() for place in locate([rank], stack, "first NCCL call", 2)
+        )
+        yield Finding(
+            cause=CAUSE.id,
+            severity="error",
+            confidence="certain",
+            summary=f"{ranks} made their first NCCL call on the same GPU",
+            fix=f"{CAUSE.advice} To try the job on one GPU, pass --share-gpu.",
+            ranks=tuple(sorted(shared.stacks)),
+            locations=merged(places),
+            evidence=(Quote(ranks, None, f"passed tensors on {shared.gpu}"),),
+        )
+
 
 CAUSE = Cause(
     id="duplicate-gpu",
     title="two ranks use the same GPU",
+    detect=detect,
     signs=(
         Sign(
             Message(

@@ -7,6 +7,7 @@ from rankdoctor.causes._network import (
     is_loopback,
     was_fatal,
 )
+from rankdoctor.causes._wiring import unusable_name
 from rankdoctor.model import messages
 from rankdoctor.model.cause import Cause, Sign
 from rankdoctor.model.logs import Hit, Logs, Message
@@ -19,6 +20,7 @@ def _is_not_a_download(hit: Hit, logs: Logs) -> bool:
 CAUSE = Cause(
     id="hostname-resolution",
     title="a host name does not resolve, or resolves to loopback",
+    detect=lambda evidence: unusable_name(evidence.wiring.contact),
     signs=(
         Sign(
             messages.CONNECT_FAILED,

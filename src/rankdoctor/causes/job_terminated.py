@@ -8,7 +8,8 @@ from rankdoctor.model import messages
 from rankdoctor.model.cause import Cause, Sign
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.logs import Hit, Logs, Message
-from rankdoctor.model.report import Finding, Quote
+from rankdoctor.model.report import MOST_LOCATIONS, Finding, Quote
+from rankdoctor.model.text import name_ranks
 
 ID = "job-terminated"
 
@@ -22,19 +23,22 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
     if evidence.terminated_by is None or evidence.stall or evidence.cycle:
         return
     name = signal_name(evidence.terminated_by)
-    places = [
-        place
-        for rank, state in sorted(evidence.ranks.items())
-        for place in locate([rank], state.last_seen, "last seen")
-    ]
+    states = sorted(evidence.ranks.items())
+    places = merged(place for rank, state in states for place in locate([rank], state.last_seen, "last seen"))
     yield Finding(
         cause=ID,
         severity="error",
         confidence="certain",
         summary=f"the job was ended from outside by {name}",
         fix=_ADVICE.get(name, f"Find what sent {name}: a time limit, a pre-emption or a person."),
-        locations=merged(places),
-        evidence=(Quote("launcher", None, f"received {name}"),),
+        locations=places,
+        evidence=(
+            Quote("launcher", None, f"received {name}"),
+            *(
+                Quote(name_ranks(one.ranks), None, f"last seen at {one.file}:{one.line}")
+                for one in places[MOST_LOCATIONS:]
+            ),
+        ),
     )
 
 

@@ -1,6 +1,7 @@
 """A node cannot reach the job's store."""
 
 from rankdoctor.causes._network import was_fatal
+from rankdoctor.causes._wiring import unreachable_master
 from rankdoctor.model import messages
 from rankdoctor.model.cause import Cause, Sign
 from rankdoctor.model.logs import Hit, Logs, Message
@@ -18,6 +19,7 @@ def _only_some_hosts(hit: Hit, logs: Logs) -> bool:
 CAUSE = Cause(
     id="master-unreachable",
     title="a node cannot reach the job's store",
+    detect=lambda evidence: unreachable_master(evidence.wiring.contact),
     signs=(
         Sign(
             Message(

@@ -1,12 +1,14 @@
 """The rendezvous port is already taken."""
 
 from rankdoctor.causes._network import was_fatal
+from rankdoctor.causes._wiring import foreign_listener
 from rankdoctor.model.cause import Cause, Sign
 from rankdoctor.model.logs import Message
 
 CAUSE = Cause(
     id="port-in-use",
     title="the rendezvous port is already taken",
+    detect=lambda evidence: foreign_listener(evidence.wiring.contact),
     signs=(
         Sign(
             Message(

@@ -8,7 +8,8 @@ from rankdoctor.model.cause import Cause
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.ranks import Ending
 from rankdoctor.model.report import Finding, Quote
-from rankdoctor.model.text import name_ranks, ranks_with
+from rankdoctor.model.text import count_of, name_ranks, ranks_with
+from rankdoctor.model.wiring import LostNode
 
 ID = "rank-signal"
 
@@ -20,6 +21,8 @@ def signal_name(number: int | None) -> str:
 
 
 def detect(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.lost:
+        yield _lost(evidence.lost)
     alike: dict[int | None, dict[int, Ending]] = {}
     for rank, ending in evidence.failures():
         if ending.kind in ("signal", "vanished"):
@@ -52,13 +55,30 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(ID, "error", "likely", summary, _fix(name, unplaced[0]), evidence=(quote,) if quote else ())
 
 
+def _lost(nodes: tuple[LostNode, ...]) -> Finding:
+    ranks, first = tuple(sorted(rank for node in nodes for rank in node.ranks)), nodes[0]
+    hosts = first.host + (f" and {count_of(len(nodes) - 1, 'other node')}" if len(nodes) > 1 else "")
+    role = ", which hosted the job's store," if first.hosted_store else ""
+    return Finding(
+        cause=ID,
+        severity="error" if first.fatal else "warning",
+        confidence="likely",
+        summary=f"{hosts}{role} vanished with {name_ranks(ranks)}",
+        fix=f"Check whether {first.host} crashed, was pre-empted, ran out of memory or lost its network, "
+        "and restart the job without it.",
+        ranks=ranks,
+        hosts=tuple(sorted({node.host for node in nodes})),
+        evidence=(Quote(first.host, None, "stopped answering without a word, and other ranks then failed or waited"),),
+    )
+
+
 def _fix(name: str, ending: Ending) -> str:
     where = place_of(ending.stack) if ending.exact else ""
     if ending.sender == "itself":
         return f"The rank sent {name} to itself{where}: remove that call or what triggers it."
     if name == "SIGBUS":
         return "A mapped file could not grow: check `df -h /dev/shm`, and in Docker pass --shm-size or --ipc=host."
-    if name == "SIGABRT" and ending.inside:
+    if name == "SIGABRT" and ending.inside and ending.inside.op in ("all_to_all", "gather", "scatter", "recv"):
         return "Gloo aborts a rank that is sent more bytes than it expects: compare this call's sizes on every rank."
     if name in _CRASHES:
         return (

@@ -1,6 +1,7 @@
 """Some ranks run more steps than others."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rankdoctor.causes._calls import RERUN_GUARDED, call_name
 from rankdoctor.causes._divergence import divergence_finding
@@ -41,8 +42,17 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
             f"If the {what} at {skips[0].place} skips a step on some ranks, all_reduce the condition so that "
             f"all skip together. Otherwise the ranks have different amounts of data: {remedy}."
         )
-    pointers = [fork.location(divergence.culprits) for fork in (*skips, loop)]
-    yield divergence_finding(evidence, ID, summary, fix, pointers)
+    culprits = divergence.culprits
+    if stepping.via == "ddp-gradients" and past and stepping.step and (past.step or 0) >= stepping.step:
+        # They ran the forward of this step, so they had its data.
+        culprits = loop.missed_by
+        summary = f"{name_ranks(culprits)} ran a forward whose backward reduced no gradients, so {summary}"
+        fix = (
+            f"Run backward through the model in every step on every rank{f': see {skips[0].place}' if skips else ''}. "
+            "To ignore a batch, multiply its loss by 0 instead of skipping it or replacing it with a constant."
+        )
+    pointers = [fork.location(culprits) for fork in (*skips, loop)]
+    yield replace(divergence_finding(evidence, ID, summary, fix, pointers), ranks=culprits)
 
 
 CAUSE = Cause(

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from rankdoctor.causes._wiring import head_count
 from rankdoctor.model import messages
 from rankdoctor.model.cause import Cause, Sign
 from rankdoctor.model.logs import Logs, Message
@@ -38,6 +39,7 @@ def infer(logs: Logs) -> Iterator[Finding]:
 CAUSE = Cause(
     id=ID,
     title="the processes that start do not match the world size",
+    detect=lambda evidence: head_count(evidence.wiring),
     signs=(
         Sign(
             Message("worker_count=", r"world_size=(?P<world>\d+), (?:worker_count|num_workers_joined)=(?P<joined>\d+)"),

@@ -59,11 +59,11 @@ def _check_report_dir(folder: Path | None) -> None:
 class _Net:
     """Calls the watcher until it fails, and never again: our failure must not take the job down."""
 
-    def __init__(self, folder: str | None, options: Options, streams: dict[int, int]) -> None:
+    def __init__(self, folder: str | None, child: Child, options: Options, streams: dict[int, int]) -> None:
         self.failure = ""
         self._watch: Watch | None = None
         try:
-            self._watch = _start_watch(folder, options, streams) if folder else None
+            self._watch = _start_watch(folder, child, options, streams) if folder else None
         except Exception as error:
             self._give_up(error)
 
@@ -82,15 +82,15 @@ class _Net:
         say(f"{self.failure}; the job carries on unwatched")
 
 
-def _start_watch(folder: str, options: Options, streams: dict[int, int]) -> "Watch":
+def _start_watch(folder: str, child: Child, options: Options, streams: dict[int, int]) -> "Watch":
     # Imported once the job has started, so that it costs the job no time.
     from rankdoctor.watcher.watch import Watch
 
-    return Watch(folder, options, environment.added_settings(os.environ, options), streams)
+    return Watch(folder, child, options, environment.added_settings(os.environ, options), streams)
 
 
 def _supervise(child: Child, folder: str | None, options: Options, streams: dict[int, int]) -> int:
-    safely = _Net(folder, options, streams)
+    safely = _Net(folder, child, options, streams)
     while True:
         for pid, code in child.reap():
             safely(lambda watch, pid=pid, code=code: watch.records.note_exit(pid, code))  # type: ignore[misc]

@@ -22,7 +22,7 @@ from ..wire.ring import (
     SLOTS,
     STATE,
 )
-from . import errors
+from . import errors, nccl_log
 from .recorder import recorder
 from .signatures import Description
 from .sites import site_of
@@ -82,6 +82,7 @@ class Channel:
         self.accounted = 0
         """torch's count when our records were last complete."""
         self.busy = False
+        self.device_known = False
         self.gradient_elements = 0
         self._identity = identity
         self._in_autograd = in_autograd
@@ -90,8 +91,15 @@ class Channel:
 
     def open_calls(self) -> Ring:
         if self.calls is None:
+            nccl_log.yield_to_script()
             self.calls = Ring(self._identity, peers=False)
         return self.calls
+
+    def note_device(self, gpu: str) -> None:
+        """Only the group's first collective says which GPUs NCCL will put in one communicator."""
+        self.device_known = True
+        if gpu and not self.open_calls().count:
+            recorder.emit("gpu", gpu=gpu, site=site_of(_getframe()), **self._identity)
 
     def begin(self, description: Description, transfer: bool) -> Token:
         """Record a call that is about to be made. `torch_calls.recording` has a flat copy for the usual case."""

@@ -6,11 +6,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..wire import names
+from ..wire import hold, names
 from ..wire.frames import owner
 from . import errors, sites
 from .recorder import recorder
 from .wrapping import Function, hide_frame, replace
+
+_LONGEST_HOLD_S = 3.0
 
 before_end: list[Callable[[], None]] = []
 _installed = False
@@ -113,8 +115,11 @@ def _note_end() -> None:
     if not recorder.recording:
         if isinstance(uncaught, Exception) and names.OWNER_ENV not in os.environ:
             recorder.emit("launcher-raised", **errors.describe(uncaught))
+            hold.wait(names.failure_hold_path(recorder.folder), _LONGEST_HOLD_S)
         return
     for action in before_end:
         action()
     recorder.emit("end", error=errors.describe(uncaught) if isinstance(uncaught, BaseException) else None)
     recorder.stop()
+    if isinstance(uncaught, Exception):
+        hold.wait(names.failure_hold_path(recorder.folder), _LONGEST_HOLD_S)

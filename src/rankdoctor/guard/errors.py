@@ -9,7 +9,7 @@ from typing import Any
 
 from ..wire.frames import RawFrame, owner, summarise
 from . import sites
-from .recorder import recorder
+from .recorder import is_interruption, recorder
 from .wrapping import Function, hide_frame
 
 SEES_EVERY_HANDLER = hasattr(sys, "monitoring")
@@ -73,7 +73,8 @@ def note_caught(error: BaseException, handling: bool = False) -> None:
     key = (type(error), last.tb_frame.f_code.co_filename, last.tb_lineno)
     if _caught[key] < _MOST_PER_LINE and (key in _caught or len(_caught) < _MOST_LINES):
         _caught[key] += 1
-        recorder.emit("caught", handling=handling, **describe(error))
+        kinds = [kind.__name__ for kind in type(error).__mro__[:-1]]
+        recorder.emit("caught", handling=handling, kinds=kinds, **describe(error))
 
 
 def noting_errors(original: Function) -> Function:
@@ -111,8 +112,9 @@ def _on_handled(code: CodeType, _offset: int, error: BaseException) -> None:
     try:
         if owner(code.co_filename) == "user":
             note_caught(error)
-    except Exception:
-        pass  # Anything raised here would replace the script's own exception.
+    except Exception as failure:  # anything raised here replaces the script's own exception
+        if is_interruption(failure):
+            raise
 
 
 recorder.on_reset.append(stop_watching_handlers)

@@ -18,8 +18,8 @@ recorder.on_reset.append(_claims.clear)
 def claim_from_environment() -> None:
     """A launcher's variables make this a rank from its first line, long before `init_process_group`."""
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    owner_pid, _, owner_rank = os.environ.get(names.OWNER_ENV, "").partition(":")
-    inherited = owner_rank == rank and owner_pid != str(os.getpid())
+    # A rank's own children, and those of multiprocessing, only inherit these variables.
+    inherited = _owner() not in (0, os.getpid()) or "--multiprocessing-fork" in sys.orig_argv
     if rank.isdecimal() and size.isdecimal() and not inherited:
         _claim((_launcher_job(), int(rank), int(size)))
 
@@ -46,6 +46,11 @@ def current() -> Claim:
     return _claims[-1]
 
 
+def _owner() -> int:
+    text = os.environ.get(names.OWNER_ENV, "")
+    return int(text) if text.isdecimal() else 0
+
+
 def _launcher_job() -> str:
     variables = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
     return "/".join(["env", *(os.environ.get(name, "") for name in variables)])
@@ -53,8 +58,9 @@ def _launcher_job() -> str:
 
 def _claim(claim: Claim) -> None:
     if recorder.page is None:
-        recorder.open("rank", command=sys.orig_argv[1:9])
-        os.environ[names.OWNER_ENV] = f"{os.getpid()}:{claim[1]}"
+        local_size = os.environ.get("LOCAL_WORLD_SIZE", "")
+        recorder.open("rank", command=sys.orig_argv[1:9], python=sys.executable, local_size=local_size, parent=_owner())
+        os.environ[names.OWNER_ENV] = str(os.getpid())
         endings.install()
         pulse.start(pulse.RANK_PERIOD_S)
     _claims[:] = [*_claims[:1], claim]

@@ -20,4 +20,20 @@ def capture() -> None:
         return
     torch = sys.modules["torch"]
     if hasattr(torch._C, "_nccl_version") and tuple(torch.cuda.nccl.version()[:2]) >= _QUIET_FROM:
-        os.environ.update(NCCL_DEBUG="WARN", NCCL_DEBUG_FILE=names.nccl_log_path(recorder.folder, "%p"))
+        # Not through os.environ, so that the script still finds these variables unset.
+        os.putenv("NCCL_DEBUG", "WARN")
+        os.putenv("NCCL_DEBUG_FILE", names.nccl_log_path(recorder.folder, "%p"))
+
+
+def yield_to_script() -> None:
+    """Called before a group's first NCCL call: a script may ask for NCCL's log as late as that."""
+    if "NCCL_DEBUG" in os.environ and "NCCL_DEBUG_FILE" not in os.environ:
+        os.unsetenv("NCCL_DEBUG_FILE")
+
+
+def disinherit() -> None:
+    """In a new process, drop what its parent's guard set."""
+    if os.environ.get("NCCL_DEBUG_FILE", "").startswith(recorder.folder):
+        del os.environ["NCCL_DEBUG_FILE"]
+        if os.environ.get("NCCL_DEBUG") == "WARN":
+            del os.environ["NCCL_DEBUG"]

@@ -28,6 +28,7 @@ _BYSTANDERS = (
     "/multiprocessing/resource_sharer.py",
     "/torch/utils/data/_utils/pin_memory.py",
     "/torch/_inductor/",
+    "/logging/handlers.py",
     "/tqdm/_monitor.py",
     "/rich/live.py",
     "/tensorboard/",
@@ -128,7 +129,8 @@ def _current_frames() -> dict[int, FrameType]:
 def _name_if_involved(frame: FrameType) -> str:
     stack = [entry for entry in sites.walk(frame) if not entry[0].endswith("/threading.py")]
     file, _, function = stack[-1] if stack else ("", 0, "a timer")
-    return "" if any(part in file for part in _BYSTANDERS) else function
+    is_idle_pool = bool(stack) and stack[0][0].endswith("/concurrent/futures/thread.py")
+    return "" if is_idle_pool or any(part in file for part in _BYSTANDERS) else function
 
 
 def start(period_s: float) -> None:

@@ -5,11 +5,25 @@ import os
 import time
 from _thread import get_ident
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 from ..wire import journal, mapped, names, page
+from ..wire.frames import owner
 
 _T = TypeVar("_T")
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Raised by a signal handler, which is known by its arguments: a signal's number and a frame."""
+    entry = error.__traceback__
+    while entry is not None:
+        values = list(entry.tb_frame.f_locals.values()) if owner(entry.tb_frame.f_code.co_filename) != "guard" else []
+        values += [item for value in values if type(value) is tuple for item in value[:3]]
+        if any(type(value) is FrameType for value in values) and any(isinstance(value, int) for value in values):
+            return True
+        entry = entry.tb_next
+    return not isinstance(error, Exception)
 
 
 class Recorder:
@@ -59,15 +73,19 @@ class Recorder:
             return None
 
     def give_up(self, error: BaseException) -> None:
-        """Switch off for good. The watcher tells the user."""
-        if not self.on:
-            return
-        self.words[page.OFF] = 1
-        self.stop()
-        try:
-            self.emit("off", reason=f"{type(error).__name__}: {error}"[:300])
-        except Exception:
-            pass
+        """Switch off for good, since a record may be half written. The watcher tells the user.
+
+        An exception that one of the script's signal handlers raised in the middle of our code is raised again.
+        """
+        if self.on:
+            self.words[page.OFF] = 1
+            self.stop()
+            try:
+                self.emit("off", reason=f"{type(error).__name__}: {error}"[:300])
+            except Exception:
+                pass
+        if is_interruption(error):
+            raise error
 
     def stop(self) -> None:
         self.on = False

@@ -3,7 +3,7 @@
 import os
 
 from ..wire import names
-from . import children, endings, imports, membership
+from . import children, endings, imports, membership, nccl_log
 from .recorder import recorder
 
 
@@ -12,6 +12,7 @@ def start() -> None:
     if os.environ.get(names.MACHINE_ENV) != names.machine() or not os.access(folder, os.W_OK):
         return
     recorder.folder = folder
+    nccl_log.disinherit()
     if os.environ.get(names.SHARE_GPU_ENV):
         _share_gpu()
         os.register_at_fork(after_in_child=_share_gpu)

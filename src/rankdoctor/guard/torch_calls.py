@@ -21,9 +21,9 @@ from ..wire.ring import (
     WAITED,
     WAITING,
 )
-from . import errors, signatures
+from . import errors, gpus, signatures
 from .channels import Channel, Ring, Token
-from .recorder import recorder
+from .recorder import is_interruption, recorder
 from .signatures import Describer
 from .sites import define_site, site_of_path
 from .torch_groups import Group, adopt, groups, quick_channels
@@ -123,8 +123,8 @@ def _recording_quickly(original: Function, describe: Describer) -> Function:
 
     def call(process_group: Any = None, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            channel = quick_channels[process_group]
-            usual = not kwargs and get_ident() == recorder.home_thread and exception() is None
+            channel: Any = quick_channels.get(process_group)
+            usual = channel and not kwargs and get_ident() == recorder.home_thread and exception() is None
             usual = usual and channel.sequence() == channel.accounted
             if usual:
                 signature, size, elements, _ = describe(*args)
@@ -153,8 +153,10 @@ def _recording_quickly(original: Function, describe: Describer) -> Function:
                 )
                 calls.count = words[COUNT] = position
                 words[STATE] = position * 4 + LAUNCHING
-        except Exception:
+        except BaseException as error:
             usual = False
+            if is_interruption(error):
+                recorder.give_up(error)
         try:
             if not usual:
                 return in_general(process_group, *args, **kwargs)
@@ -164,7 +166,7 @@ def _recording_quickly(original: Function, describe: Describer) -> Function:
                 recorder.safely(fail, (channel, calls, position, word, now), error)
             hide_frame(error)
             raise
-        if work is None:
+        if work is None:  # no call or loop here, so no signal handler can run in between
             channel.accounted += 1
             channel.busy = False
             words[STATE] = 0
@@ -184,16 +186,20 @@ def begin(group: Group | None, given: Any, describe: Describer, args: Any, kwarg
             return None
         try:
             description = describe(*args, **kwargs)
-        except (TypeError, AttributeError, IndexError, ValueError):
+        except (TypeError, AttributeError, IndexError, ValueError) as error:
+            if is_interruption(error):
+                raise
             return None  # Either torch rejects these arguments too, or the call is counted as a hidden one.
         channel = group.only or group.channel_for(description[3])
         if channel is None or type(description[1]) is not int:  # a symbolic size, while torch traces
             return None
+        if channel.stream and not channel.device_known and not transfer and hasattr(description[3], "device"):
+            channel.note_device(gpus.identify(description[3]))
         token = channel.begin(description, transfer)
-        if group.only:
+        if group.only and (channel.device_known or not channel.stream):
             quick_channels[group.process_group] = channel
         return token
-    except Exception as error:
+    except BaseException as error:
         recorder.give_up(error)
         return None
 
@@ -212,7 +218,7 @@ def end(token: Token, work: Any) -> None:
         elif len(_batch) < _MOST_PENDING:
             _batch.append(token)
         calls.words[STATE] = 0
-    except Exception as error:
+    except BaseException as error:
         recorder.give_up(error)
 
 
@@ -267,7 +273,7 @@ def _begin_wait(tokens: list[Token]) -> Ring | None:
                 if channel.stream and channel.stream() + ring.FIRST_STREAM != calls.words[word + ring.LANE]:
                     calls.words[word + ring.LANE] = ring.MIXED_LANE
         return inside
-    except Exception as error:
+    except BaseException as error:
         recorder.give_up(error)
         return None
 

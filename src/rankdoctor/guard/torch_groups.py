@@ -125,6 +125,8 @@ def _enter_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
         return None
     _join(number("rank"), number("world_size"))
     nccl_log.capture()
+    if endpoint := _endpoint(arguments):
+        recorder.emit("store", host=endpoint[0], port=endpoint[1])
     return _announce("init_process_group", _identify("", None), blocks=_connects_at_once(arguments.get("backend")))
 
 
@@ -136,14 +138,31 @@ def _join(rank: int, size: int) -> None:
     _setting_up["joined"] = True
 
 
-def _address(arguments: dict[str, Any]) -> str:
+def _given_store(arguments: dict[str, Any]) -> Any:
     store: Any = arguments.get("store")
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
+    return store
+
+
+def _endpoint(arguments: dict[str, Any]) -> tuple[str, int] | None:
+    """The host and port of the job's store, if it is one that is reached over TCP."""
+    store, url = _given_store(arguments), urlparse(str(arguments.get("init_method") or "env://"))
     if store is not None:
-        return str(getattr(store, "port", None) or getattr(store, "path", None) or f"private/{os.getpid()}")
-    url = urlparse(str(arguments.get("init_method") or "env://"))
-    return url.path or url.netloc.rpartition(":")[2] or os.environ.get("MASTER_PORT", "")
+        host, port = getattr(store, "host", ""), str(getattr(store, "port", ""))
+    elif url.scheme == "env":
+        host, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
+    else:
+        host, port = url.hostname, url.netloc.rpartition(":")[2]
+    return (host, int(port)) if host and port.isdecimal() else None
+
+
+def _address(arguments: dict[str, Any]) -> str:
+    """Equal on the ranks of one job, whatever each of them calls the store's host."""
+    if endpoint := _endpoint(arguments):
+        return str(endpoint[1])
+    path = getattr(_given_store(arguments), "path", None) or urlparse(str(arguments.get("init_method") or "")).path
+    return path or f"private/{os.getpid()}"
 
 
 def _leave_init(entered: dict[str, Any] | None, _result: Any) -> None:

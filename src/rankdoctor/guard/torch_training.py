@@ -77,7 +77,7 @@ def _wrap_spawned(original: Function) -> Function:
 def _wrap_worker(original: Function) -> Function:
     def start() -> None:
         if owner := os.environ.get(names.OWNER_ENV):
-            recorder.open("worker", owner=int(owner.partition(":")[0]))
+            recorder.open("worker", owner=int(owner))
             pulse.start(pulse.WORKER_PERIOD_S)
 
     def _worker_loop(*args: Any, **kwargs: Any) -> Any:
@@ -179,7 +179,7 @@ def _wrap_backward(original: Function) -> Function:
         if groups and not recorder.backward_site:  # activation checkpointing runs one backward inside another
             try:
                 opened = _begin_backward(kwargs.get("accumulate_grad", False))
-            except Exception as error:
+            except BaseException as error:
                 recorder.give_up(error)
         try:
             result = original(*args, **kwargs)
@@ -192,7 +192,7 @@ def _wrap_backward(original: Function) -> Function:
         if opened is not None:
             try:
                 _end_backward(opened, kwargs.get("accumulate_grad", False))
-            except Exception as error:
+            except BaseException as error:
                 recorder.give_up(error)
         return result
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 from rankdoctor.model.calls import Call, Divergence
 from rankdoctor.model.ranks import Raised
-from rankdoctor.model.snapshot import Scene, Snapshot
+from rankdoctor.model.snapshot import Caught, Scene, Snapshot
 from rankdoctor.model.source import Stack
 
 _PEER_TROUBLE = re.compile(
@@ -17,11 +17,15 @@ _PEER_TROUBLE = re.compile(
 )
 """Errors that only say that some other rank went away or never came."""
 
+_TORCHS = re.compile(r"^(RuntimeError|Dist\w*Error): ", re.MULTILINE)
+"""The types in which torch reports them, as against a reset connection of the script's own."""
 _SAME_MOMENT_NS = 10**8
 
 
 def is_peer_trouble(error: Raised | None) -> bool:
-    return error is not None and bool(_PEER_TROUBLE.search(error.message))
+    return error is not None and bool(
+        _TORCHS.search(f"{error.type}: {error.message}") and _PEER_TROUBLE.search(error.message)
+    )
 
 
 def lacks_gradients(rank: int, snapshot: Snapshot, divergence: Divergence | None) -> bool:
@@ -47,7 +51,7 @@ def telling_exceptions(scene: Scene, divergence: Divergence) -> dict[int, Raised
             if is_peer_trouble(one.error) or (rank in calls and one.error.at_ns > calls[rank].at_ns):
                 continue
             in_flight = one.handling and one.error.at_ns > previous and _is_current(one.error, calls.get(rank))
-            if in_flight or any(_skips(one.error.stack, stack) for stack in others):
+            if in_flight or any(_skips(one, stack) for stack in others):
                 counts[rank] += 1
                 latest[rank] = one.error
     fewest = min(counts[rank] for side in sides for rank in side)
@@ -59,13 +63,15 @@ def _is_current(error: Raised, call: Call | None) -> bool:
     return call is None or abs(call.at_ns - error.at_ns) < _SAME_MOMENT_NS
 
 
-def _skips(raised: Stack, call: Stack) -> bool:
+def _skips(caught: Caught, call: Stack) -> bool:
     """The handler that caught the exception is around the call, or jumps over it."""
-    around = [(frame.file, block) for frame in call for block in frame.blocks]
-    handlers = [(frame.file, block) for frame in raised for block in reversed(frame.blocks) if block.kind == "try"]
-    for file, handler in handlers[:1]:
-        return any(
-            where == file and block.kind != "loop" and handler.line <= block.line <= handler.last_line
-            for where, block in around
-        )
-    return False
+    catches = re.compile(r"^except\s*:|\b(" + "|".join(map(re.escape, (caught.error.type, *caught.kinds))) + r")\b")
+    blocks = [(frame.file, block) for frame in caught.error.stack for block in reversed(frame.blocks)]
+    file, handler = next(
+        ((file, one) for file, one in blocks if one.kind == "try" and catches.search(one.code)), ("", None)
+    )
+    return handler is not None and any(
+        frame.file == file and block.kind != "loop" and handler.line <= block.line <= handler.last_line
+        for frame in call
+        for block in frame.blocks
+    )

@@ -11,6 +11,8 @@ _FIELDS: tuple[tuple[Aspect, str], ...] = (
     ("dtype", "dtype"),
     ("size", "size"),
 )
+_FLAG_TYPES = {"bool", "uint8", "int8"}
+"""Copying between these keeps the values that scripts put in them."""
 
 
 def difference(one: Call, other: Call) -> Aspect | None:
@@ -26,7 +28,8 @@ def difference(one: Call, other: Call) -> Aspect | None:
             return "operation"
     for aspect, name in _FIELDS:
         mine, theirs = getattr(one, name), getattr(other, name)
-        if mine is not None and theirs is not None and mine != theirs:
+        copies_flags = one.reduction is None and {mine, theirs} <= _FLAG_TYPES
+        if mine is not None and theirs is not None and mine != theirs and not copies_flags:
             return aspect
     return None
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rankdoctor.match.clues import is_peer_trouble, lacks_gradients, telling_exceptions
 from rankdoctor.match.groups import find_conflict
-from rankdoctor.match.tracks import began_ns, by_channel, find_divergence
+from rankdoctor.match.tracks import began_ns, find_divergence, find_shared_gpu
 from rankdoctor.match.waits import current_waits, cycle_in, proven_cycle
 from rankdoctor.model.calls import Crossing, Divergence
 from rankdoctor.model.evidence import Evidence
@@ -16,15 +16,20 @@ from rankdoctor.model.text import name_ranks
 from rankdoctor.model.waits import Cycle, Stall, Wait
 
 _STILL_S = 1.0
+_SHORTEST_TIMEOUT_S = 3.0
 
 
 def weigh(scene: Scene, stall_after_s: float, crossings: tuple[Crossing, ...] = ()) -> Evidence:
     """`stall_after_s`: how long a wait must have lasted to count. One that has ended in an error always counts."""
-    waits = current_waits(scene)
+    if shared_gpu := find_shared_gpu(scene):
+        echoes = {rank: replace(one.ending, knock_on=True) for rank, one in scene.ranks.items() if one.ending}
+        return Evidence(_states(scene, echoes, None), shared_gpu=shared_gpu)
+    divergence, conflict = find_divergence(scene), find_conflict(scene)
+    settled = (conflict or (divergence and divergence.proven)) and not any(one.ending for one in scene.ranks.values())
+    waits = {} if settled else current_waits(scene)
     endings = {rank: _marked(snapshot, waits.get(rank)) for rank, snapshot in scene.ranks.items() if snapshot.ending}
-    origins = [ending for ending in endings.values() if ending.failed and not ending.knock_on]
-    conflict = find_conflict(scene)
-    divergence = None if conflict else _unless_preceded(scene, find_divergence(scene), origins)
+    origins = {rank: ending for rank, ending in endings.items() if ending.failed and not ending.knock_on}
+    divergence = None if conflict else _unless_preceded(scene, divergence, origins)
     cycle, stall = None, None
     abandoned: tuple[Wait, ...] = ()
     if conflict or (divergence and divergence.proven):
@@ -52,20 +57,36 @@ def _marked(snapshot: Snapshot, wait: Wait | None) -> Ending:
     ending = snapshot.ending
     assert ending is not None
     # NCCL's watchdog aborts the ranks that wait.
-    timed_out = wait is not None and wait.needs and wait.group.backend == "nccl" and ending.code == signal.SIGABRT
-    lost_peer = is_peer_trouble(ending.error) or any(is_peer_trouble(one.error) for one in snapshot.caught[-1:])
+    on_nccl = wait is not None and wait.needs and wait.group.backend == "nccl"
+    timed_out = wait and on_nccl and ending.code == signal.SIGABRT and _waited_s(snapshot, wait) >= _SHORTEST_TIMEOUT_S
+    failed_call = any(track.phase == "failed" for track in snapshot.tracks.values())
+    # An error that a call raised counts only while the rank has not got past it.
+    latest_ns = max((made.call.at_ns for track in snapshot.tracks.values() for made in track.calls.values()), default=0)
+    recent = [one.error for one in snapshot.caught[-1:] if failed_call or one.error.at_ns >= latest_ns]
+    lost_peer = any(map(is_peer_trouble, (ending.error, *recent)))
     return replace(ending, knock_on=True) if ending.failed and (lost_peer or timed_out) else ending
 
 
-def _unless_preceded(scene: Scene, divergence: Divergence | None, origins: list[Ending]) -> Divergence | None:
+def _unless_preceded(scene: Scene, divergence: Divergence | None, origins: Mapping[int, Ending]) -> Divergence | None:
     """Drop a divergence that comes from a rank's failure, as when a `finally` block calls barrier."""
     if divergence is None or not origins:
         return divergence
     if not divergence.proven:
         return None
-    departures = [scene.ranks[rank].ending for rank in divergence.left]
+    departures = _departures(scene, divergence).values()
     began = max([began_ns(divergence), *(ending.at_ns for ending in departures if ending)])
-    return None if any(ending.at_ns < began for ending in origins) else divergence
+    # A rank that took part is judged by its own clock, since those of two hosts agree only roughly.
+    calls = divergence.calls
+    preceded = any(ending.at_ns < (calls[rank].at_ns if rank in calls else began) for rank, ending in origins.items())
+    return None if preceded else divergence
+
+
+def _departures(scene: Scene, divergence: Divergence) -> dict[int, Ending | None]:
+    if not divergence.left:
+        return {}
+    tracks = scene.ranks[min(divergence.calls)].tracks
+    group = [channel.id for channel in tracks if channel.group(scene.size) == divergence.group][-1]
+    return {rank: scene.ranks[rank].departure(group) for rank in divergence.left}
 
 
 def _abandoned(scene: Scene, waits: Mapping[int, Wait]) -> tuple[Wait, ...]:
@@ -139,14 +160,11 @@ def _doubt(scene: Scene, ring: tuple[Wait, ...]) -> str:
 
 def _states(scene: Scene, endings: Mapping[int, Ending], divergence: Divergence | None) -> dict[int, RankState]:
     caught = telling_exceptions(scene, divergence) if divergence else {}
-    left = {}
-    if divergence:
-        group = next(channel.id for channel in by_channel(scene) if channel.group(scene.size) == divergence.group)
-        left = {rank: scene.ranks[rank].departure(group) for rank in divergence.left}
+    left = _departures(scene, divergence) if divergence else {}
     states = {}
     for rank, snapshot in sorted(scene.ranks.items()):
         destroyed = max(snapshot.destroyed.values(), key=lambda ending: ending.at_ns, default=None)
-        ending = endings.get(rank) or left.get(rank) or destroyed
+        ending = left.get(rank) or endings.get(rank) or destroyed
         short = snapshot.short_backward if lacks_gradients(rank, snapshot, divergence) else None
         states[rank] = RankState(rank, snapshot.host, ending, caught.get(rank), short, snapshot.last_seen)
     return states

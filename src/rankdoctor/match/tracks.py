@@ -6,6 +6,7 @@ from dataclasses import replace
 from rankdoctor.match.collectives import compare
 from rankdoctor.model.calls import Call, Divergence
 from rankdoctor.model.snapshot import ChannelId, Made, Route, Scene, Track
+from rankdoctor.model.wiring import SharedGpu
 
 _WIDTHS = {"64": 8, "32": 4, "16": 2, "128": 16}
 
@@ -18,6 +19,18 @@ def find_divergence(scene: Scene) -> Divergence | None:
         if divergence
     ]
     return min(found, key=lambda divergence: (not divergence.proven, began_ns(divergence)), default=None)
+
+
+def find_shared_gpu(scene: Scene) -> SharedGpu | None:
+    for tracks in by_channel(scene).values():
+        users: dict[str, list[int]] = {}
+        for rank, track in sorted(tracks.items()):
+            if track.gpu:
+                users.setdefault(track.gpu, []).append(rank)
+        for gpu, ranks in users.items():
+            if len(ranks) > 1:
+                return SharedGpu(gpu, {rank: tracks[rank].first_stack for rank in ranks})
+    return None
 
 
 def began_ns(divergence: Divergence) -> int:
@@ -53,7 +66,10 @@ def _in_collectives(scene: Scene, channel: ChannelId, tracks: dict[int, Track]) 
         )
         shared = any(track.shared for track in tracks.values())
         before = {rank: _before(tracks[rank], position) for rank in made}
-        return replace(divergence, proven=needed and not shared, before=before)
+        # The ranks that have yet to arrive must not be able to turn the vote round.
+        counts = sorted([*map(len, divergence.sides), len(divergence.left)])
+        culprits = divergence.culprits if counts[-1] >= counts[-2] + len(divergence.unseen) else ()
+        return replace(divergence, culprits=culprits, proven=needed and not shared, before=before)
     return None
 
 

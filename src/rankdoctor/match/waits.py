@@ -30,7 +30,9 @@ class _Node:
 
 def current_waits(scene: Scene) -> dict[int, Wait]:
     """Each rank's earliest call that cannot finish as things stand. `needs` is empty if all have joined it."""
-    replay = _Replay(scene, {rank: list(_entered(snapshot)) for rank, snapshot in scene.ranks.items()}, proving=False)
+    replay = _Replay(
+        scene, {rank: [*_entered(one), *_left_open(one)] for rank, one in scene.ranks.items()}, proving=False
+    )
     waits = {rank: replay.wait_of(rank) for rank in scene.ranks}
     for rank, snapshot in scene.ranks.items():
         if waits[rank] is None and (node := next(_entered(snapshot), None)):
@@ -95,11 +97,23 @@ def _held_by(snapshot: Snapshot) -> list[_Node]:
             sure = patient and (track.phase == "launching" or snapshot.now.activity != "computing")
         if sure and not track.shared:
             held.append(node)
-    # The CPU runs ahead of NCCL, but a rank that uses one stream can only queue more calls behind the stuck one.
-    queued = list(_on_streams(snapshot))
-    if patient and len({node.made.lane for node in queued}) == 1 and queued[0].made.lane != NO_LANE:
-        held += queued
     return held
+
+
+def _has_one_stream(snapshot: Snapshot) -> bool:
+    """Its CPU runs ahead of NCCL, but it can only queue further NCCL calls behind those that are stuck."""
+    lanes = {node.made.lane for node in _on_streams(snapshot)}
+    patient = min(snapshot.quiet_s, snapshot.still_s) >= PATIENCE_S and snapshot.threads == ()
+    return patient and len(lanes) == 1 and NO_LANE not in lanes
+
+
+def _left_open(snapshot: Snapshot) -> Iterator[_Node]:
+    """Asynchronous calls of a rank that stands still: it may be waiting on their futures, which we do not see."""
+    for channel, track in snapshot.tracks.items() if snapshot.still_s >= PATIENCE_S and not snapshot.ending else ():
+        last = track.calls.get(track.count)
+        idle = channel.backend == "nccl" or snapshot.now.activity != "computing"
+        if last and idle and not last.waited_ns and last.call.op != UNKNOWN_OP and not (track.inside or track.shared):
+            yield _Node(snapshot.rank, channel, last)
 
 
 class _Replay:
@@ -114,6 +128,7 @@ class _Replay:
             for channel, track in snapshot.tracks.items()
             for made in track.transfers
         }
+        self._one_stream = {rank for rank, snapshot in scene.ranks.items() if proving and _has_one_stream(snapshot)}
         self._members: dict[ChannelId, tuple[int, ...]] = {}
         self._missing_now: dict[tuple[ChannelId, int], tuple[int, ...]] = {}
         for rank, snapshot in scene.ranks.items():
@@ -176,10 +191,10 @@ class _Replay:
         if snapshot is None:
             return True
         if node.made.call.op in _SETUP_OPS:
-            return node.channel.id in snapshot.definitions or self._is_free(rank)
+            return node.channel.id in snapshot.definitions or self._is_free(rank, node)
         track = snapshot.tracks.get(node.channel, _NO_TRACK)
         if track.count < node.made.position:
-            return self._is_free(rank)
+            return self._is_free(rank, node)
         return self._can_start(rank, track.calls.get(node.made.position))
 
     def _needs_of_transfer(self, node: _Node, route: Route) -> tuple[int, ...]:
@@ -190,12 +205,12 @@ class _Replay:
             others = tuple(rank for rank in node.channel.group(self._scene.size).members if rank != node.rank)
             counts = [self._posted(rank, node.channel) for rank in others]
             sent = sum(node.made.position if posted is None else posted.get(wanted, 0) for posted in counts)
-            return () if sent >= node.made.position or any(map(self._is_free, others)) else others
+            return () if sent >= node.made.position or any(self._is_free(rank, node) for rank in others) else others
         posted = self._posted(route.peer, node.channel)
         if posted is None or (route.op == "send" and Route("recv", ANY_PEER, route.tag) in posted):
             return ()
         if posted.get(wanted, 0) < node.made.position:
-            return () if self._is_free(route.peer) else (route.peer,)
+            return () if self._is_free(route.peer, node) else (route.peer,)
         answer = self._transfers.get((route.peer, node.channel, wanted, node.made.position))
         return () if self._can_start(route.peer, answer) else (route.peer,)
 
@@ -203,8 +218,10 @@ class _Replay:
         snapshot = self._scene.trusted(rank)
         return snapshot.tracks.get(channel, _NO_TRACK).posted if snapshot else None
 
-    def _is_free(self, rank: int) -> bool:
-        return self._proving and not self._held.get(rank)
+    def _is_free(self, rank: int, node: _Node) -> bool:
+        """The rank could still make its part of the call."""
+        queued = node.channel.backend == "nccl" and rank in self._one_stream and any(self._lanes[rank].values())
+        return self._proving and not self._held.get(rank) and not queued
 
     def _can_start(self, rank: int, made: Made | None) -> bool:
         lane = self._lanes[rank].get(made.lane) if made and made.lane != NO_LANE else None

@@ -7,6 +7,7 @@ from rankdoctor.model.calls import Crossing, Divergence, GroupConflict
 from rankdoctor.model.logs import Logs
 from rankdoctor.model.ranks import Ending, RankState
 from rankdoctor.model.waits import Cycle, Stall, Wait
+from rankdoctor.model.wiring import LostNode, SharedGpu, Wiring
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Evidence:
     stall: Stall | None = None
     terminated_by: int | None = None
     """The signal with which the job was ended from outside."""
+    shared_gpu: SharedGpu | None = None
+    wiring: Wiring = field(default_factory=Wiring)
+    lost: tuple[LostNode, ...] = ()
     gaps: tuple[str, ...] = ()
     logs: Logs = field(default_factory=Logs)
     saved: bool = False

@@ -1,5 +1,6 @@
 """One live rank at one moment, as its guard's records show it. A set of these is all that a verdict needs."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -31,7 +32,19 @@ class ChannelId(NamedTuple):
     backend: str
 
     def group(self, size: int) -> Group:
-        return Group(self.id.name, self.members or tuple(range(size)), not self.id.name, self.backend)
+        return _group(self, size)
+
+
+class Members(tuple[int, ...]):
+    """Ranks that hash at once, however many they are. A verdict looks up each group once for each of its members."""
+
+    def __hash__(self) -> int:
+        return hash((len(self), *self[:2], *self[-1:]))
+
+
+@functools.lru_cache(maxsize=8192)
+def _group(channel: ChannelId, size: int) -> Group:
+    return Group(channel.id.name, Members(channel.members or range(size)), not channel.id.name, channel.backend)
 
 
 class Route(NamedTuple):
@@ -71,6 +84,9 @@ class Track:
     phase: Literal["", "launching", "waiting", "backward", "failed"] = ""
     shared: bool = False
     """Several threads use the group, so the order of records may not be the order of calls."""
+    gpu: str = ""
+    """The GPU of its first NCCL collective, as NCCL tells GPUs apart."""
+    first_stack: Stack = ()
 
 
 @dataclass(frozen=True)
@@ -89,6 +105,8 @@ class Caught:
     error: Raised
     handling: bool
     """The rank made a collective call, or destroyed its groups, while it handled the exception."""
+    kinds: tuple[str, ...] = ()
+    """The names under which a handler can catch it."""
 
 
 @dataclass(frozen=True)
@@ -115,9 +133,13 @@ class Snapshot:
 
     def departure(self, group: GroupId) -> Ending | None:
         """How it left a group of its own free will, if it has."""
-        if self.ending:
-            return None if self.ending.failed or self.ending.knock_on else self.ending
-        return self.destroyed.get(group) or self.destroyed.get(GroupId(group.generation, "", 0))
+        ending, destroyed = (
+            self.ending,
+            self.destroyed.get(group) or self.destroyed.get(GroupId(group.generation, "", 0)),
+        )
+        if ending is None or (destroyed and ending.failed and destroyed.at_ns < ending.at_ns):
+            return destroyed
+        return None if ending.failed or ending.knock_on else ending
 
 
 @dataclass(frozen=True)

@@ -81,9 +81,14 @@ class SourceFile:
         elif isinstance(node, _LOOPS) and (arm is node.body or not arm):
             yield Block("loop", node.lineno, code, last_line=node.end_lineno or 0)
             yield from self._jumps(node.body, ("break", "return"))
+        elif isinstance(node, ast.With) and "suppress(" in code:
+            yield Block("try", node.lineno, code, last_line=node.lineno)
         elif isinstance(node, ast.Try) and arm is node.body:
             for handler in node.handlers:
-                if not isinstance(handler.body[-1], ast.Raise):
+                if (
+                    not isinstance(handler.body[-1], ast.Raise)
+                    and _name_of(handler.type or node) != "KeyboardInterrupt"
+                ):
                     yield Block("try", handler.lineno, self._code(handler.lineno), last_line=handler.end_lineno or 0)
 
     def _jumps(self, body: Sequence[ast.stmt], kinds: Sequence[str], test: ast.If | None = None) -> Iterator[Block]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from rankdoctor.model.calls import Call, Crossing
 from rankdoctor.model.ranks import Ending, ShortBackward
-from rankdoctor.model.snapshot import Caught, ChannelId, Definition, GroupId, Scene, Snapshot, Track
+from rankdoctor.model.snapshot import Caught, ChannelId, Definition, GroupId, Members, Scene, Snapshot, Track
 from rankdoctor.model.source import Stack
 from rankdoctor.model.text import count_of, name_ranks
 from rankdoctor.model.waits import LateRank
@@ -50,10 +50,17 @@ def _group_id(event: Event) -> GroupId:
     return GroupId(event["generation"], event["name"], event["incarnation"])
 
 
+def _channel_id(event: Event) -> ChannelId:
+    return ChannelId(_group_id(event), Members(event["members"] or ()), event["backend"])
+
+
 class Attempt:
     def __init__(self, job: str, sites: Sites) -> None:
         self.job = job
+        self.fixed_roster = job.startswith("spawn/") or (job.startswith("env/") and not job.endswith("/"))
         self.size = 0
+        self.endpoint: tuple[str, int] | None = None
+        """The host and port of its store."""
         self.members: dict[int, Member] = {}
         self.channels: dict[ChannelId, Channel] = {}
         self.ambiguous = False
@@ -78,11 +85,13 @@ class Attempt:
         elif kind == "left":
             world = GroupId(event["generation"], "", 0)
             member.destroyed[world if event["everything"] else _group_id(event)] = event
+        elif kind == "gpu":
+            self.channels[_channel_id(event)].members[member.rank].gpu = (event["gpu"], event["site"])
         elif kind == "short":
             member.short = event
 
     def attach(self, member: Member, event: Event, reader: RingReader) -> None:
-        identity = ChannelId(_group_id(event), tuple(event["members"] or ()), event["backend"])
+        identity = _channel_id(event)
         if identity not in self.channels:
             self.channels[identity] = Channel(identity, self.size, self._sites)
         self.channels[identity].attach(member.rank, reader, event["peers"])
@@ -99,12 +108,16 @@ class Attempt:
                 for process in (member.process, *member.workers):
                     process.ask_for_stack()
 
-    def release_finished_channels(self) -> Iterable[str]:
-        """Let go of the channels that every member has destroyed, and give their files. Call it after a clean look."""
+    def release_finished_channels(self, before_ns: int) -> Iterable[str]:
+        """Let go of the channels that every member had destroyed by the last clean look, and give their files."""
         for identity, channel in list(self.channels.items()):
             gone = {identity.id, GroupId(identity.id.generation, "", 0)}
             members = [self.members[rank] for rank in channel.group.members if rank in self.members]
-            if all(not gone.isdisjoint(member.destroyed) for member in members):
+            times = [
+                min((member.destroyed[key]["at"] for key in gone & member.destroyed.keys()), default=before_ns)
+                for member in members
+            ]
+            if max(times, default=0) < before_ns:
                 self._past_crossings = [*self._past_crossings, *channel.settled_crossings()][-256:]
                 self._missed += channel.missed
                 yield from self.channels.pop(identity).paths()
@@ -113,9 +126,10 @@ class Attempt:
         live = (crossing for channel in self.channels.values() for crossing in channel.settled_crossings())
         return () if self.ambiguous else (*self._past_crossings, *live)
 
-    def gaps(self) -> tuple[str, ...]:
+    def gaps(self, alone: bool = True) -> tuple[str, ...]:
+        """`alone`: no other node accounts for the remaining ranks."""
         gaps = []
-        if unseen := set(range(self.size)) - self.members.keys():
+        if alone and (unseen := set(range(self.size)) - self.members.keys()):
             gaps.append(f"nothing was seen of {name_ranks(unseen)}")
         for rank, member in sorted(self.members.items()):
             if member.process.words[page.OFF]:
@@ -127,13 +141,28 @@ class Attempt:
             gaps.append("two processes claimed the same rank, so their calls were not compared")
         return tuple(gaps)
 
+    def news(self) -> int:
+        """A number that changes when a rank ends or gives a sign of ending."""
+        processes = [member.process for member in self.members.values()]
+        return sum(len(one.events.keys() - {"left"}) + one.dead_ns + (one.exit_code or 0) for one in processes)
+
+    def ended_well(self) -> bool:
+        return all("end" in one.process.events and not one.process.exit_code for one in self.members.values())
+
+    def nccl_warnings(self) -> dict[int, str]:
+        texts = {rank: member.process.nccl_warnings() for rank, member in self.members.items()}
+        return {rank: text for rank, text in texts.items() if "WARN" in text}
+
+    def can_hide_a_cycle(self) -> bool:
+        on_nccl = [channel for channel in self.channels.values() if channel.id.backend == "nccl"]
+        return len(on_nccl) > 1 or any(member.transfers for one in on_nccl for member in one.members.values())
+
     def focus(self) -> dict[ChannelId, set[int]]:
         return {identity: channel.focus() for identity, channel in self.channels.items()}
 
     def scene(self, clock_s: float, focus: Focus, depth: int, final: bool = False) -> Scene:
         ranks = {rank: self._snapshot(member, clock_s, focus, depth, final) for rank, member in self.members.items()}
-        launched = self.job.startswith("spawn/") or (self.job.startswith("env/") and not self.job.endswith("/"))
-        return Scene(self.size, ranks, fixed_roster=launched)
+        return Scene(self.size, ranks, self.fixed_roster)
 
     def _snapshot(self, member: Member, clock_s: float, focus: Focus, depth: int, final: bool) -> Snapshot:
         process, sites = member.process, self._sites
@@ -170,7 +199,10 @@ class Attempt:
                 for group, event in member.destroyed.items()
             },
             ending=ending,
-            caught=tuple(Caught(sites.raised(event, event["at"]), event["handling"]) for event in process.caught),
+            caught=tuple(
+                Caught(sites.raised(event, event["at"]), event["handling"], tuple(event["kinds"]))
+                for event in process.caught
+            ),
             short_backward=ShortBackward(sites.stack(short["site"]), tuple(short["parameters"]), short["step"])
             if short
             else None,
@@ -179,7 +211,7 @@ class Attempt:
 
     def _definition(self, event: Event) -> Definition:
         call = Call(event["op"], stack=self._sites.stack(event["site"]), at_ns=event["at"])
-        return Definition(tuple(event["members"] or ()), call, event["blocks"], event["state"])
+        return Definition(Members(event["members"] or ()), call, event["blocks"], event["state"])
 
     def _doing(self, member: Member, position: Position, quiet_s: float) -> LateRank:
         process = member.process

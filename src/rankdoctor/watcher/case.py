@@ -1,15 +1,11 @@
 """One attempt on this machine, from its first rank to its outcome."""
 
-from collections.abc import Callable
-from dataclasses import replace
-
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.watcher.attempt import Attempt
-from rankdoctor.watcher.judge import Judge, Limits
-from rankdoctor.watcher.outcome import Outcome, as_ended_by_launcher, outcome_of
+from rankdoctor.watcher.court import Limits
+from rankdoctor.watcher.judge import Judge
+from rankdoctor.watcher.outcome import AddOutput, Outcome, concluded, ongoing, outcome_of
 from rankdoctor.watcher.process import Process
-
-AddOutput = Callable[[Evidence, dict[int, Process]], Evidence]
 
 
 class Case:
@@ -27,25 +23,18 @@ class Case:
 
     def tick(self, clock_s: float, add_output: AddOutput) -> Outcome | None:
         """None if the judge did not look."""
-        if not self.judge.tick(clock_s):
-            return None
-        ruling = self.judge.ruling
-        evidence = add_output(ruling.evidence, self.processes) if any(ruling.evidence.failures()) else ruling.evidence
-        return outcome_of(evidence, ruling.stop, tuple(ruling.waiting))
+        return ongoing(self.judge.court, add_output) if self.judge.tick(clock_s) else None
+
+    def interrupt(self, clock_s: float, number: int) -> None:
+        self.at_signal = self.judge.court.at_signal(self.judge.look(clock_s)[1], number)
 
     def conclude(self, clock_s: float, exit_code: int | None, add_output: AddOutput) -> Outcome:
         """`exit_code` is the command's, or None if it goes on to another attempt."""
+        court = self.judge.court
         if self.at_signal is not None:
-            return outcome_of(self.at_signal) if exit_code != 0 or self.judge.closed else Outcome()
+            return outcome_of(self.at_signal) if exit_code != 0 or court.closed else Outcome()
         if exit_code == 0 and self.attempt.alive and not self.stopped:
-            self.judge.look(clock_s)  # the command has left its ranks running in the background
+            court.rule(*self.judge.look(clock_s), clock_s)  # the command has left its ranks running in the background
         else:
-            self.judge.conclude(clock_s)
-        evidence = self.judge.ruling.evidence
-        if exit_code == 0 and not self.stopped:
-            ranks = {
-                rank: one for rank, one in evidence.ranks.items() if not one.ending or one.ending.kind != "vanished"
-            }
-            cycle = None if evidence.cycle and evidence.cycle.doubt else evidence.cycle
-            return outcome_of(replace(evidence, ranks=ranks, stall=None, cycle=cycle))
-        return outcome_of(add_output(as_ended_by_launcher(evidence) if exit_code else evidence, self.processes))
+            court.conclude(*self.judge.look(clock_s, final=True), clock_s)
+        return concluded(court, None if self.stopped and not exit_code else exit_code, add_output)

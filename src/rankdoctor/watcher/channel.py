@@ -7,11 +7,11 @@ from dataclasses import replace
 from rankdoctor.match.collectives import compare
 from rankdoctor.model.calls import Crossing
 from rankdoctor.model.snapshot import ANY_PEER, ChannelId, Made, Route, Track
+from rankdoctor.watcher.reference import COLUMNS, Reference
 from rankdoctor.watcher.rings import Record, RingReader
 from rankdoctor.watcher.sites import Sites
 from rankdoctor.wire import ring
 
-_COLUMNS = (ring.SIGNATURE, ring.SIZE, ring.SITE)
 _REACH = ring.SLOTS - 256
 """How far back a ring is safe to read while it is being written."""
 _LATEST_TRANSFERS = 32
@@ -23,6 +23,8 @@ class _Member:
     def __init__(self) -> None:
         self.calls: RingReader | None = None
         self.transfers: RingReader | None = None
+        self.gpu: tuple[str, int] | None = None
+        """The GPU and site of its first NCCL collective."""
         self.compared = 0
         self.tallied = 0
         self.posted: dict[tuple[int, int], int] | None = {}
@@ -39,10 +41,7 @@ class Channel:
         self.missed = 0
         """Records that were overwritten before they could be compared."""
         self._sites = sites
-        self._base = 0
-        self._reference = [bytearray() for _ in _COLUMNS]
-        """The first record seen at each position after `_base`."""
-        self._site_pairs: set[tuple[int, int]] = set()
+        self.reference = Reference()
 
     def attach(self, rank: int, reader: RingReader, peers: bool) -> None:
         member = self.members.setdefault(rank, _Member())
@@ -72,41 +71,28 @@ class Channel:
             if member.transfers:
                 self._tally_new(member, member.transfers)
         self.suspects = {position for position in sorted(self.suspects)[:8] if self._disagree_at(position)}
-        surplus = len(self._reference[0]) // 8 - 2 * ring.SLOTS
-        if surplus > 0:
-            self._drop_reference(surplus + ring.SLOTS)
-
-    def _drop_reference(self, count: int) -> None:
-        self._base += count
-        for column in self._reference:
-            del column[: count * 8]
 
     def _compare_new(self, member: _Member, reader: RingReader) -> None:
         count = reader.count
         after, member.compared = min(member.compared, count), count
         if after == count:
             return
-        start = max(after, count - _REACH, self._base)
-        if start > self._base + len(self._reference[0]) // 8:
-            self._drop_reference(start - self._base)
-        self.missed += min(start, count) - after if len(self.group.members) > 1 else 0
-        for word, reference in zip(_COLUMNS, self._reference, strict=True) if start < count else ():
-            mine, offset = reader.column(word, start, count), (start - self._base) * 8
-            theirs = bytes(reference[offset : offset + len(mine)])
-            reference += mine[len(theirs) :]
-            if not mine.startswith(theirs):
-                pairs = list(zip(memoryview(mine).cast("Q"), memoryview(theirs).cast("Q"), strict=False))
-                self._look_closer(word, start + 1, pairs)
+        start = min(max(after, count - _REACH, self.reference.base), count)
+        self.missed += start - after if len(self.group.members) > 1 else 0
+        columns = [reader.column(word, start, count) for word in COLUMNS]
+        differing, crossing = self.reference.compare(start, columns)
+        self.suspects.update(next(([position] for position in differing if self._disagree_at(position)), []))
+        for position in crossing:
+            self._note_crossing(position)
 
-    def _look_closer(self, word: int, first: int, pairs: list[tuple[int, int]]) -> None:
-        if word != ring.SITE:
-            differing = (first + index for index, (mine, theirs) in enumerate(pairs) if mine != theirs)
-            self.suspects.update(next(([position] for position in differing if self._disagree_at(position)), []))
-            return
-        for pair in {pair for pair in set(pairs) - self._site_pairs if pair[0] != pair[1]}:
-            if len(self._site_pairs) < 16 * _MOST_CROSSINGS:
-                self._site_pairs.add(pair)
-                self._note_crossing(first + pairs.index(pair))
+    def pending_columns(self) -> list[bytes]:
+        """Records for the hidden calls that a member is inside and that no ring holds yet."""
+        readers = [member.calls for member in self.members.values() if member.calls]
+        ahead = max(readers, key=lambda reader: reader.issued, default=None)
+        if ahead is None or ahead.count > self.reference.top or not ahead.words[ring.SPAN_AT]:
+            return [b""] * len(COLUMNS)
+        values = (ahead.words[ring.SPAN_SIGNATURE], ring.ANY_SIZE, ahead.words[ring.SPAN_SITE])
+        return [value.to_bytes(8, "little") * min(ahead.issued - self.reference.top, 64) for value in values]
 
     def _note_crossing(self, position: int) -> None:
         if all(crossing.position != position for crossing in self.crossings):
@@ -149,15 +135,20 @@ class Channel:
 
     def focus(self) -> set[int]:
         """The positions that matter to a verdict: where members disagree, and where each has got to."""
-        counts = {0} if len(self.members) < len(self.group.members) else set()
-        for member in self.members.values():
-            counts |= {member.calls.count, member.calls.issued} if member.calls else {0}
+        counts = {*self.frontier(), *([0] if len(self.members) < len(self.group.members) else [])}
         return self.suspects | counts | {count + 1 for count in counts}
+
+    def frontier(self) -> list[int]:
+        """How many calls the members have made, with and without hidden ones that are under way."""
+        readers = [member.calls for member in self.members.values()]
+        return sorted({count for reader in readers for count in ((reader.count, reader.issued) if reader else (0,))})
 
     def track(self, rank: int, focus: Collection[int], depth: int, quiet_s: float, aborted: bool) -> Track:
         """`depth`: how many of the latest calls to include. `aborted`: the rank died by SIGABRT or SIGTERM."""
         member = self.members[rank]
         track = self._collectives(member.calls, focus, depth, quiet_s, aborted) if member.calls else Track()
+        if member.gpu:
+            track = replace(track, gpu=member.gpu[0], first_stack=self._sites.stack(member.gpu[1]))
         if member.transfers is None:
             return track
         reader = member.transfers

@@ -2,12 +2,16 @@
 
 import signal
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from rankdoctor.diagnose.findings import diagnose
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import Finding
 from rankdoctor.model.text import shorten
+from rankdoctor.watcher.court import Court
+
+AddOutput = Callable[[Evidence], Evidence]
 
 _NOTHING = Evidence()
 
@@ -21,18 +25,36 @@ class Outcome:
     stop: bool = False
     waiting: tuple[int, ...] = ()
     """With `stop`: the ranks that are in a call."""
-    terminated: bool = False
-    """The findings are those of the moment when the job was told to end."""
 
 
 def outcome_of(evidence: Evidence, stop: bool = False, waiting: tuple[int, ...] = ()) -> Outcome:
     plain = replace(evidence, ranks={}, gaps=()) == _NOTHING and not any(evidence.failures())
     findings = () if plain else diagnose(evidence)
     gaps = evidence.gaps if findings else (*_lost_peers(evidence), *evidence.gaps)
-    return Outcome(findings, gaps, _wait_place(evidence), stop, waiting, evidence.terminated_by is not None)
+    return Outcome(findings, gaps, _wait_place(evidence), stop, waiting)
 
 
-def as_ended_by_launcher(evidence: Evidence) -> Evidence:
+def ongoing(court: Court, add_output: AddOutput) -> Outcome:
+    ruling = court.ruling
+    evidence = add_output(ruling.evidence) if any(ruling.evidence.failures()) else ruling.evidence
+    return outcome_of(evidence, ruling.stop, tuple(sorted(ruling.waiting)))
+
+
+def concluded(court: Court, exit_code: int | None, add_output: AddOutput) -> Outcome:
+    """A job that ends well has outlived its waits, and its ranks may leave in whatever way they like."""
+    evidence = court.ruling.evidence
+    if exit_code == 0:
+        ranks = {rank: one for rank, one in evidence.ranks.items() if not one.ending or one.ending.kind != "vanished"}
+        cycle = None if evidence.cycle and evidence.cycle.doubt else evidence.cycle
+        outcome = outcome_of(replace(evidence, ranks=ranks, stall=None, cycle=cycle))
+        if any(evidence.failures()):  # whoever started those ranks has put up with their failure
+            notes = [replace(one, severity="note", summary=f"tolerated: {one.summary}") for one in outcome.findings]
+            return replace(outcome, findings=tuple(notes))
+        return outcome
+    return outcome_of(add_output(_as_ended_by_launcher(evidence) if exit_code else evidence))
+
+
+def _as_ended_by_launcher(evidence: Evidence) -> Evidence:
     """For a failed job with nothing else against it: ranks that were all signalled were ended from outside."""
     endings = [state.ending for state in evidence.ranks.values() if state.ending and state.ending.kind == "signal"]
     if endings and not outcome_of(evidence).findings and not _lost_peers(evidence):

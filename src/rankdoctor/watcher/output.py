@@ -2,20 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from rankdoctor.diagnose.catalogue import known_messages
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.readers.logs.collect import LogText, read_logs
-from rankdoctor.watcher.process import Process
 
 _TAIL_BYTES = 1 << 20
 
 
 def with_output(
-    evidence: Evidence, processes: dict[int, Process], launcher_errors: Iterable[str], streams: dict[int, int]
+    evidence: Evidence, nccl_warnings: Mapping[int, str], launcher_errors: Iterable[str], streams: Mapping[int, int]
 ) -> Evidence:
     """Add the ranks' exceptions, NCCL's warnings and, where they go to files, the job's standard streams."""
     texts = [
@@ -23,17 +21,14 @@ def with_output(
         for rank, state in evidence.ranks.items()
         if state.ending and state.ending.error
     ]
-    for rank, process in processes.items():
-        with contextlib.suppress(OSError):
-            if os.path.getsize(process.nccl_log_path):
-                texts.append(LogText(f"NCCL's warnings on rank {rank}", Path(process.nccl_log_path), rank=rank))
+    texts += [LogText(f"NCCL's warnings on rank {rank}", text, rank=rank) for rank, text in nccl_warnings.items()]
     if not evidence.ranks:
         texts += [LogText("the launcher", text) for text in launcher_errors]
     texts += [LogText("the end of the output", text) for text in _tails(streams)]
     return replace(evidence, logs=read_logs(texts, known_messages()))
 
 
-def _tails(streams: dict[int, int]) -> Iterator[str]:
+def _tails(streams: Mapping[int, int]) -> Iterator[str]:
     for descriptor, start in streams.items():
         with contextlib.suppress(OSError), open(f"/proc/self/fd/{descriptor}", "rb") as file:
             file.seek(max(start, os.fstat(descriptor).st_size - _TAIL_BYTES))

@@ -19,6 +19,7 @@ _GIL_HELD_NS = 3 * 10**9
 _BUSY_SHARE = 0.15
 _MOVES_FOR_PROGRESS = 4
 _MOST_CAUGHT = 256
+_NCCL_LOG_CHARACTERS = 8192
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Process:
         self.name: str = event["process"]
         self.pid: int = event["pid"]
         self.command = tuple(event.get("command", ()))
+        self.python: str = event.get("python", "")
+        self.local_size: str = event.get("local_size", "")
+        self.parent: int = event.get("parent", 0)
+        """The rank that it descends from, if it does."""
         self.owner: int | None = event.get("owner")
         self.started_ns = int(self.name.rpartition("-")[2])
         self.nccl_log_path = names.nccl_log_path(folder, self.pid)
@@ -76,6 +81,12 @@ class Process:
         for path in (self._page_path, self.stacks_path, self.nccl_log_path):
             with contextlib.suppress(OSError):
                 os.unlink(path)
+
+    def nccl_warnings(self) -> str:
+        """The start of the file, since the first warning is the one that counts."""
+        with contextlib.suppress(OSError), open(self.nccl_log_path, errors="replace") as file:
+            return file.read(_NCCL_LOG_CHARACTERS)
+        return ""
 
     def sample(self) -> dict[str, Any] | None:
         self._sample = page.read_sample(self._page, self.words) or self._sample

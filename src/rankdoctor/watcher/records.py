@@ -109,13 +109,23 @@ class Records:
             attempt, member = self._roles[process.name]
             if kind == "ring":
                 attempt.attach(member, event, RingReader(names.ring_path(self._folder, process.name, event["number"])))
-            elif kind in ("entering", "entered", "left", "short"):
+            elif kind == "store":
+                attempt.endpoint = attempt.endpoint or (event["host"], event["port"])
+            elif kind in ("entering", "entered", "left", "short", "gpu"):
                 attempt.note(member, event)
 
     def _place(self, process: Process, job: str, rank: int, size: int) -> None:
-        before = self._roles.get(process.name)
-        if before and not before[1].definitions and (before[0].job, before[1].rank) != (job, rank):
-            del before[0].members[before[1].rank]  # it was only a guess
+        # A claim made before init_process_group is a guess, and wrong if the process or its child now says otherwise.
+        for guesser in (process, self._by_pid.get(process.parent)):
+            guessed, member = self._roles.get(guesser.name if guesser else "", (None, None))
+            if (
+                guessed
+                and member
+                and not member.definitions
+                and (guessed.job, member.rank) != (job, rank)
+                and guessed.members.get(member.rank) is member
+            ):
+                del guessed.members[member.rank]
         attempt = next((known for known in self.attempts if self._fits(known, process, job, rank, size)), None)
         if attempt is None:
             attempt = Attempt(job, self._sites)

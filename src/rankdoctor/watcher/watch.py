@@ -1,45 +1,58 @@
 """Watches one job from start to end: follows its records, tells the user, keeps the report and stops it on proof."""
 
+import os
+import signal
 import time
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
+from rankdoctor.cluster.finder import Finder
+from rankdoctor.launch.child import Child
 from rankdoctor.launch.options import Options
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import Report
 from rankdoctor.watcher.attempt import Attempt
 from rankdoctor.watcher.case import Case
-from rankdoctor.watcher.judge import Limits
+from rankdoctor.watcher.court import Limits
 from rankdoctor.watcher.outcome import Outcome, outcome_of
-from rankdoctor.watcher.process import Process
 from rankdoctor.watcher.records import Records
-from rankdoctor.watcher.speaker import Speaker
 from rankdoctor.watcher.stopping import Stopper, kill_if_stopped_and_told
 from rankdoctor.watcher.verdict import Verdict
+from rankdoctor.wire import names
+
+if TYPE_CHECKING:
+    from rankdoctor.cluster.fellowship import Fellowship
 
 _LONGEST_TICK_S = 1.0
 """A longer pause means that we were suspended, most likely with the job, and does not count as waiting."""
+_CLOSING_TICK_S = 0.03
 _SHUTDOWN_S = 60.0
 """A job that outlives a signal by this long, with every rank alive, has shrugged it off."""
-_NO_RANK = "no rank was seen: the command ran no torch.distributed job that the guard could reach"
+_KEEP_FOR_LEADER_NS = 30 * 10**9
 
 
 class Watch:
-    def __init__(self, folder: str, options: Options, environment: Mapping[str, str], streams: dict[int, int]) -> None:
+    def __init__(
+        self, folder: str, child: Child, options: Options, environment: Mapping[str, str], streams: dict[int, int]
+    ) -> None:
         self.records = Records(folder)
+        self._folder = folder
+        self._child = child
         self._options = options
         self._streams = streams
         self._limits = Limits(options.stall_notice_s, options.stall_timeout_s)
         self._stopper = Stopper(options.stop_grace_s)
-        self._speaker = Speaker(options.report_dir, options.speaks)
-        self._verdict = Verdict(environment)
-        self._cases: dict[Attempt, Case] = {}
-        self._before_ranks = Outcome()
+        self._verdict = Verdict(options, environment)
+        self._finder = Finder(folder, self._limits, child.is_our_launcher)
+        self._fellowship: Fellowship | None = None
+        self._cases: list[Case] = []
         self._rank_pids: set[int] = set()
         self._clock_s = 0.0
         self._ticked_at = time.monotonic()
-        self._signalled_s: float | None = None
-        for warning in options.warnings:
-            self._speaker.show(warning)
+        self._signal = 0
+        self._signalled_s = 0.0
+        self._ends_launcher = False
+        self._has_ended_launcher = False
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -47,106 +60,125 @@ class Watch:
         self._ticked_at = now
         self.records.follow(self._clock_s)
         for attempt in list(self.records.attempts):
-            if attempt not in self._cases and attempt.members:
+            if attempt.members and all(case.attempt is not attempt for case in self._cases):
                 self._open_case(attempt)
-        for case in list(self._cases.values()):
+        self._keep_in_touch()
+        for case in self._cases:
             self._advance(case)
         self._stopper.tick()
 
     def interrupted(self, number: int) -> None:
         """The job is about to be signalled. What follows is its shutdown, so note how things stand."""
-        if self._signalled_s is None:
-            self._signalled_s = self._clock_s
+        if not self._signal:
+            self._signal, self._signalled_s = number, self._clock_s
             self.tick()
-            for case in self._cases.values():
-                case.at_signal = case.judge.interrupt(self._clock_s, number)
+            for case in self._cases:
+                case.interrupt(self._clock_s, number)
+            # A scheduler may follow up with SIGKILL before the job has ended.
+            self._verdict.write_provisional([outcome_of(case.at_signal) for case in self._cases if case.at_signal])
 
     def finish(self, exit_code: int) -> Report:
-        """Clean up after a failed job, then write and print the report."""
+        """Hear the other nodes out, clean up after a failed job, then write and print the report."""
         self.tick()
-        for case in self._cases.values():
-            self._update(case, case.conclude(self._clock_s, exit_code, self._add_output), announce=False)
-        if exit_code and not self._cases and not self._before_ranks.findings:
-            self._before_ranks = outcome_of(self._add_output(Evidence(), {}))
-        report = self._report(exit_code)
-        if exit_code or any(case.stopped for case in self._cases.values()):
+        while self._fellowship and not self._fellowship.is_over:
+            self._fellowship.close(exit_code)
+            time.sleep(_CLOSING_TICK_S)
+            self.tick()
+        self._finder.close()
+        for case in self._cases:
+            self._verdict.update(case, self._last_word(case, exit_code), announce=False)
+        if exit_code and not self._cases and not self._verdict.has_error:
+            found = outcome_of(self._add_output(Evidence()))
+            self._verdict.end_before_ranks(found)
+        if exit_code or any(case.stopped for case in self._cases):
             self._stopper.sweep(self._rank_pids)
-        self._speaker.write(report)
-        if report.status != "ok" or any(finding.severity != "note" for finding in report.findings):
-            self._speaker.show(report)
-        elif not self._rank_pids:
-            self._speaker.say(_NO_RANK)
-        return report
+        return self._verdict.finish(exit_code, saw_ranks=bool(self._rank_pids))
 
-    def _add_output(self, evidence: Evidence, processes: dict[int, Process]) -> Evidence:
+    def _add_output(self, evidence: Evidence) -> Evidence:
         from rankdoctor.watcher.output import with_output  # a healthy job never needs the log reader
 
-        return with_output(evidence, processes, self.records.launcher_errors, self._streams)
+        warnings = {rank: text for case in self._cases for rank, text in case.attempt.nccl_warnings().items()}
+        return with_output(evidence, warnings, self.records.launcher_errors, self._streams)
 
     def _open_case(self, attempt: Attempt) -> None:
-        for earlier, case in list(self._cases.items()):
-            if earlier.alive:
-                continue
-            outcome = case.conclude(self._clock_s, None, self._add_output)
-            if _is_retry(attempt, earlier) or not outcome.findings:
-                for finding in outcome.findings[:1]:
-                    self._speaker.show(self._verdict.remember(finding, "before a restart"))
-                del self._cases[earlier]
-                self.records.release(earlier)
+        self._verdict.update(None, Outcome(), announce=True)
+        for case in [case for case in self._cases if not case.attempt.alive]:
+            outcome = self._last_word(case, None)
+            if _is_retry(attempt, case.attempt) or not outcome.findings:
+                self._verdict.supersede(case, outcome)
+                self._cases.remove(case)
+                self.records.release(case.attempt)
                 self._streams = {}  # they hold the earlier attempt's errors
-        self._cases[attempt] = Case(attempt, self._limits)
-        self._speaker.write(self._report(None))
+        self._cases.append(Case(attempt, self._limits))
+        self._verdict.update(self._cases[-1], Outcome(), announce=False)
+
+    def _keep_in_touch(self) -> None:
+        attempt = self._cases[-1].attempt if self._cases else None
+        fellowship = self._fellowship
+        if fellowship and fellowship.is_over and attempt and fellowship.is_superseded_by(attempt):
+            fellowship = None
+        fellowship = self._fellowship = fellowship or self._finder.find(self._clock_s, attempt)
+        if fellowship is None:
+            return
+        for failed in (False, True):
+            if os.path.exists(names.launcher_done_path(self._folder, failed)):
+                fellowship.close(int(failed))
+        fellowship.tick(self._clock_s, attempt, self._signal)
+        outcome = fellowship.outcome
+        if outcome and attempt is None:
+            self._verdict.update(None, outcome, announce=not outcome.stop)
+        # Only then can the launcher be waiting for something that will never come, with no rank to stop instead.
+        idle = attempt is None or (not attempt.alive and attempt.ended_well())
+        if outcome and outcome.stop and idle and self._options.on_fault == "stop" and self._child.is_our_launcher:
+            self._ends_launcher = True
+            fellowship.close(1)
+        if self._ends_launcher and fellowship.is_over and not self._has_ended_launcher:
+            self._has_ended_launcher = True
+            self._child.send(signal.SIGTERM)
 
     def _advance(self, case: Case) -> None:
         processes = list(case.processes.values())
         self._rank_pids.update(process.pid for process in processes)
-        if self._signalled_s is not None or case.outcome.findings:
+        if self._signal or case.outcome.findings:
             for process in processes:
                 kill_if_stopped_and_told(process)
-        if self._signalled_s is not None:
+        if self._signal:
             if self._clock_s - self._signalled_s > _SHUTDOWN_S and all(process.alive for process in processes):
-                self._signalled_s = case.at_signal = None
+                self._signal, case.at_signal = 0, None
+                self._verdict.update(case, case.outcome, announce=False)
         elif case.stopped:  # a rank may have started since
             self._stopper.stop(processes, ())
-        elif outcome := case.tick(self._clock_s, self._add_output):
+        elif outcome := self._news_of(case):
             self._act(case, outcome)
-            if not outcome.findings and not case.judge.is_settling:
-                self.records.remove_files(list(case.attempt.release_finished_channels()))
+
+    def _news_of(self, case: Case) -> Outcome | None:
+        fellowship = self._fellowship if case is self._cases[-1] else None
+        if fellowship and fellowship.speaks_for_job:
+            outcome, before_ns = fellowship.outcome, time.monotonic_ns() - _KEEP_FOR_LEADER_NS
+        else:
+            before_ns = time.monotonic_ns()
+            outcome = case.tick(self._clock_s, self._add_output)
+            if outcome and fellowship:
+                outcome = fellowship.with_losses(outcome, case.judge.scene)
+        if outcome and not outcome.findings and not case.judge.court.is_settling:
+            self.records.remove_files(list(case.attempt.release_finished_channels(before_ns)))
+        return outcome if outcome != case.outcome else None
+
+    def _last_word(self, case: Case, exit_code: int | None) -> Outcome:
+        fellowship = self._fellowship if case is self._cases[-1] else None
+        if fellowship and (outcome := fellowship.last_word(exit_code)):
+            return outcome
+        outcome = case.conclude(self._clock_s, exit_code, self._add_output)
+        return fellowship.with_losses(outcome, case.judge.scene) if fellowship and exit_code != 0 else outcome
 
     def _act(self, case: Case, outcome: Outcome) -> None:
         allowed = self._options.on_fault == "stop" or bool(outcome.wait)  # a wait is stopped only by --stall-timeout
-        case.stopped = outcome.stop and allowed and case.attempt.alive
-        self._update(case, outcome, announce=case.attempt.alive and not case.stopped)
-        self._speaker.write(self._report(None))
+        case.stopped = outcome.stop and allowed and case.attempt.alive and bool(outcome.findings)
+        self._verdict.update(case, outcome, announce=case.attempt.alive and not case.stopped)
         if case.stopped:
-            self._speaker.say(f"stopping the job: {outcome.findings[0].summary}")
+            self._verdict.speaker.say(f"stopping the job: {outcome.findings[0].summary}")
             blocked = [process for rank, process in case.processes.items() if rank in outcome.waiting]
             self._stopper.stop(case.processes.values(), blocked)
-
-    def _update(self, case: Case, outcome: Outcome, announce: bool) -> None:
-        earlier, case.outcome = case.outcome, outcome
-        if earlier.wait and earlier.wait != outcome.wait and self._speaker.is_new(("ended", earlier.wait)):
-            self._verdict.remember(earlier.findings[0], "ended")
-            if announce and not outcome.findings:
-                self._speaker.say("the wait has ended, and the job is running again")
-        for finding in outcome.findings if announce else ():
-            # A failure is shown at the end, after the launcher's own messages.
-            key = outcome.wait or (finding.cause, finding.severity, finding.locations[:1])
-            if (finding.severity == "warning" or outcome.stop) and self._speaker.is_new(key):
-                self._speaker.show(finding)
-        for gap in outcome.gaps if announce else ():
-            if "switched itself off" in gap and self._speaker.is_new("off"):
-                self._speaker.say(f"{gap}; the job carries on")
-
-    def _report(self, exit_code: int | None) -> Report:
-        outcomes = [*(case.outcome for case in self._cases.values()), self._before_ranks]
-        findings = [*(finding for outcome in outcomes for finding in outcome.findings), *self._options.warnings]
-        gaps = [gap for outcome in outcomes for gap in outcome.gaps]
-        if exit_code is not None and not self._rank_pids and not self._before_ranks.findings:
-            gaps.insert(0, _NO_RANK)
-        if exit_code and not findings and not gaps:
-            gaps.append(f"the command ended with code {exit_code}, but no rank was seen to fail")
-        return self._verdict.report(findings, gaps, any(outcome.wait for outcome in outcomes), exit_code)
 
 
 def _is_retry(attempt: Attempt, earlier: Attempt) -> bool:

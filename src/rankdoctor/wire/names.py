@@ -9,7 +9,7 @@ FOLDER_ENV = "RANKDOCTOR_RECORDS"
 MACHINE_ENV = "RANKDOCTOR_MACHINE"
 SHARE_GPU_ENV = "RANKDOCTOR_SHARE_GPU"
 OWNER_ENV = "RANKDOCTOR_OWNER"
-"""`pid:rank` of the rank that a process descends from, so that its helpers are not taken for ranks."""
+"""The process id of the rank that a process descends from, so that its helpers are not taken for ranks."""
 
 
 def machine() -> str:
@@ -41,3 +41,16 @@ def nccl_log_path(folder: str, pid: int | str) -> str:
 def refusal_path(folder: str) -> str:
     """Exists if the launcher turned down its arguments and started nothing."""
     return os.path.join(folder, "refused")
+
+
+def launcher_hold_path(folder: str) -> str:
+    return os.path.join(folder, "hold-launcher")
+
+
+def launcher_done_path(folder: str, failed: bool) -> str:
+    """Exists once our launcher has nothing left to do but keep the store open."""
+    return os.path.join(folder, "launcher-failed" if failed else "launcher-finished")
+
+
+def failure_hold_path(folder: str) -> str:
+    return os.path.join(folder, "hold-failure")

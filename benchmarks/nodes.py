@@ -1,0 +1,194 @@
+"""The time from a fault to the verdict on every node, and the steady load on the store, in very large jobs.
+
+Real: the c10d store, one connection to it per node, every message, and the leader, in a process of its own.
+Simulated: the ranks, whose records and snapshots are made up, and the nodes, which take turns in one process.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import os
+import resource
+import struct
+import time
+import zlib
+
+import psutil
+
+from rankdoctor.cluster.answers import pack
+from rankdoctor.cluster.leader import Leader
+from rankdoctor.cluster.local import channel_key
+from rankdoctor.cluster.messages import Progress, Stretch
+from rankdoctor.cluster.node import Node
+from rankdoctor.cluster.store_proxy import Store
+from rankdoctor.model.calls import Call
+from rankdoctor.model.snapshot import ChannelId, Definition, GroupId, Made, Members, Snapshot, Track
+from rankdoctor.model.source import Block, Frame
+from rankdoctor.model.waits import LateRank
+from rankdoctor.model.wiring import Layout
+from rankdoctor.watcher.court import Limits
+from rankdoctor.wire.ring import OP
+
+RANKS_PER_NODE = 8
+CALLS_PER_SECOND = 20
+LAST = 100_000
+"""The position of the faulty call."""
+WORLD = ChannelId(GroupId(1, "", 0), Members(), "nccl")
+LOOP = Block("loop", 40, "for batch in loader:", last_line=60)
+STEP = (Frame("train.py", 44, "main", "dist.all_reduce(loss)", (LOOP,)), Frame("train.py", 70, "<module>", "main()"))
+SAVE = (Frame("train.py", 52, "main", "dist.barrier()", (LOOP, Block("if", 51, "if rank == saver:", True))), STEP[1])
+
+
+@functools.cache
+def channel_of(name, members):
+    return ChannelId(GroupId(1, name, 0), Members(members), "nccl")
+
+
+class SimulatedRanks:
+    """One node of a job with a default group, a group within each node and eight that span all nodes."""
+
+    number = 1
+
+    def __init__(self, index, nodes, culprit, clock):
+        self.size, self.ranks = nodes * RANKS_PER_NODE, range(index * RANKS_PER_NODE, (index + 1) * RANKS_PER_NODE)
+        self.culprit, self.clock = culprit, clock
+        across = [channel_of(f"{1 + at}", range(at, self.size, RANKS_PER_NODE)) for at in range(RANKS_PER_NODE)]
+        self.keys = [channel_key(channel) for channel in (WORLD, *across)]
+        within = channel_of(f"{9 + index}", self.ranks)
+        snapshots = {rank: self.snapshot(rank, within, across[rank % RANKS_PER_NODE]) for rank in self.ranks}
+        self.prepared = pack(1, f"node{index}", snapshots, (), {})  # real nodes do this side by side
+
+    def snapshot(self, rank, *groups):
+        def track(depth, last):
+            calls = {
+                at: Call("all_reduce", 1, "float32", "SUM", None, 1, stack=STEP, at_ns=at)
+                for at in range(LAST - depth + 1, LAST)
+            }
+            calls[LAST] = last
+            return Track(LAST, LAST, {at: Made(at, call, at, 2) for at, call in calls.items()})
+
+        usual = Call("all_reduce", 1, "float32", "SUM", None, 1, stack=STEP, at_ns=LAST)
+        last = Call("barrier", 0, elements=0, stack=SAVE, at_ns=LAST) if rank == self.culprit else usual
+        tracks = {WORLD: track(9 if rank in (self.ranks[0], self.culprit) else 2, last)}
+        tracks |= {group: track(2, usual) for group in groups}
+        made = {
+            channel.id: Definition(channel.members, Call("new_group", stack=STEP[1:]), False, "done")
+            for channel in tracks
+        }
+        return Snapshot(rank, "", LateRank(rank, "computing", True, STEP), tracks=tracks, definitions=made)
+
+    def progress(self, clock_s, delivered):
+        fault_s = self.clock.value
+        has_failed = time.monotonic() >= fault_s
+        count = LAST if has_failed else LAST - 1 - int((fault_s - time.monotonic()) * CALLS_PER_SECOND)
+        progress = Progress(1, self.size, list(self.ranks), running=RANKS_PER_NODE, calls=count)
+        start = delivered.get(self.keys[0], count - 1)
+        columns = b"".join(struct.pack("Q", value) * (count - start) for value in (OP["all_reduce"], 1, 7))
+        stretch = Stretch(start, zlib.compress(columns, 1) if columns else b"", [count])
+        progress.stretches = dict.fromkeys(self.keys, stretch)
+        if has_failed and self.culprit in self.ranks:
+            progress.suspects = {self.keys[0]: [LAST]}
+        return progress, dict.fromkeys(self.keys, count)
+
+    def answer(self, clock_s, ask):
+        return self.prepared
+
+
+class Member:
+    """A node with its own connection to the store."""
+
+    def __init__(self, index, port, traffic):
+        self.node, self.store, self.traffic = Node(Layout(f"node{index}", "127.0.0.1", port)), Store(), traffic
+        self.run(self.node.join())
+
+    def run(self, exchange):
+        self.node.clock_s, reply = time.monotonic(), None
+        try:
+            while True:
+                operations = exchange.send(reply)
+                reply = operations and self.store.perform(operations)
+                for (name, argument, *_), result in zip(operations or (), reply or (), strict=False):
+                    moved = argument.values() if name == "set" else result if name == "get" else ()
+                    self.traffic[0] += len(moved)
+                    self.traffic[1] += sum(map(len, moved))
+        except StopIteration:
+            pass
+
+
+def host_store(port):
+    from torch.distributed import TCPStore
+
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    port.value = store.port
+    time.sleep(3600)
+
+
+def lead(port, nodes, culprit, clock, traffic):
+    view = SimulatedRanks(0, nodes, culprit, clock)
+    member = Member(0, port, traffic)
+    member.node.view, leader = view, Leader(member.node, Limits(10, None))
+    while True:
+        member.run(member.node.report())
+        member.run(leader.lead())
+        time.sleep(max(0.02, member.node.clock_s + leader.pause_s - time.monotonic()))
+
+
+def measure(nodes, steady_s):
+    port, clock = multiprocessing.Value("i", 0), multiprocessing.RawValue("d", time.monotonic() + 1000)
+    traffic, leader_traffic = [0, 0], multiprocessing.RawArray("q", 2)
+    culprit = nodes * RANKS_PER_NODE * 2 // 3
+    processes = [multiprocessing.Process(target=host_store, args=(port,), daemon=True)]
+    processes[0].start()
+    while not port.value:
+        time.sleep(0.1)
+    processes.append(
+        multiprocessing.Process(target=lead, args=(port.value, nodes, culprit, clock, leader_traffic), daemon=True)
+    )
+    processes[1].start()
+    views = [SimulatedRanks(index, nodes, culprit, clock) for index in range(1, nodes)]
+    members = [Member(index, port.value, traffic) for index in range(1, nodes)]
+    clock.value = time.monotonic() + 3 + steady_s
+    for member, view in zip(members, views, strict=True):
+        member.node.view = view
+
+    def run_until(is_done):
+        while not is_done():
+            began = time.monotonic()
+            for member in members:
+                member.run(member.node.report())
+            time.sleep(max(0, began + members[0].node.board.period_s - time.monotonic()))
+
+    def counters():
+        cpu = [sum(psutil.Process(process.pid).cpu_times()[:2]) for process in processes]
+        return [time.monotonic(), traffic[0] + leader_traffic[0], traffic[1] + leader_traffic[1], *cpu]
+
+    run_until(lambda: time.monotonic() > clock.value - steady_s)
+    before = counters()
+    run_until(lambda: time.monotonic() > clock.value - 1)
+    seconds, keys, size, store_cpu, leader_cpu = (after - was for after, was in zip(counters(), before, strict=True))
+    run_until(
+        lambda: (
+            all(member.node.outcome and member.node.outcome.stop for member in members)
+            or time.monotonic() > clock.value + 60
+        )
+    )
+    took_s, findings = time.monotonic() - clock.value, {member.node.outcome.findings[0].summary for member in members}
+    assert len(findings) == 1 and members[0].node.outcome.findings[0].ranks == (culprit,), findings
+    print(
+        f"{nodes} nodes, {nodes * RANKS_PER_NODE} ranks: verdict on every node after {took_s:.1f} s; "
+        f"steady load {keys / seconds:,.0f} keys/s, {size / seconds / 1024:,.0f} KiB/s, "
+        f"store {store_cpu / seconds:.0%} and leader {leader_cpu / seconds:.0%} of a core"
+    )
+    for process in processes:
+        process.kill()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("nodes", type=int, nargs="*", default=[128, 2048])
+    parser.add_argument("--steady-seconds", type=float, default=6)
+    arguments = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    for count in arguments.nodes:
+        measure(count, arguments.steady_seconds)

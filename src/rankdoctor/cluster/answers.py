@@ -1,0 +1,215 @@
+"""Packs a node's snapshots for the store. What ranks have in common is sent once, and decoded once."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from rankdoctor.model.calls import Call
+from rankdoctor.model.ranks import Ending, ShortBackward
+from rankdoctor.model.snapshot import Caught, ChannelId, Definition, GroupId, Made, Members, Route, Snapshot, Track
+from rankdoctor.model.source import Stack
+from rankdoctor.model.waits import LateRank
+
+_T = TypeVar("_T")
+_MOST_DEFINITIONS = 64
+_MOST_CAUGHT = 64
+
+
+class _MadeRow(Struct, array_like=True, gc=False):
+    position: int
+    call: int
+    at_ns: int
+    waited_ns: int
+    lane: int
+    route: Route | None
+
+
+class _TrackRow(Struct, array_like=True, gc=False):
+    channel: int
+    count: int
+    settled: int
+    calls: list[_MadeRow]
+    transfers: list[_MadeRow]
+    posted: list[tuple[Route, int]] | None
+    inside: _MadeRow | None
+    phase: Literal["", "launching", "waiting", "backward", "failed"]
+    shared: bool
+    gpu: str
+    first_stack: int
+
+
+class _RankRow(Struct, array_like=True, gc=False):
+    rank: int
+    pid: int | None
+    now: int
+    last_seen: int
+    quiet_s: float
+    still_s: float
+    threads: tuple[str, ...] | None
+    trusted: bool
+    tracks: list[_TrackRow]
+    definitions: list[tuple[GroupId, int, int]]
+    destroyed: list[tuple[GroupId, Ending]]
+    ending: Ending | None
+    caught: tuple[Caught, ...]
+    short_backward: ShortBackward | None
+
+
+class Answer(Struct):
+    attempt: int
+    host: str
+    parts: list[Raw]
+    """The values to which the rows' numbers refer."""
+    rows: list[_RankRow]
+    gaps: tuple[str, ...]
+    nccl_warnings: dict[int, str]
+
+
+class _Packer:
+    def __init__(self) -> None:
+        self.parts: list[Raw] = []
+        self._numbers: dict[Hashable, int] = {}
+
+    def part(self, value: Any, key: Hashable = None) -> int:
+        key = value if key is None else key
+        if key not in self._numbers:
+            self._numbers[key] = len(self.parts)
+            self.parts.append(Raw(msgspec.json.encode(value, enc_hook=tuple)))
+        return self._numbers[key]
+
+    def made(self, made: Made) -> _MadeRow:
+        call = self.part(_with(made.call, at_ns=0))
+        return _MadeRow(made.position, call, made.call.at_ns, made.waited_ns, made.lane, made.route)
+
+    def track(self, channel: ChannelId, track: Track) -> _TrackRow:
+        return _TrackRow(
+            self.part(channel),
+            track.count,
+            track.settled,
+            [self.made(made) for made in track.calls.values()],
+            [self.made(made) for made in track.transfers],
+            None if track.posted is None else list(track.posted.items()),
+            self.made(track.inside) if track.inside else None,
+            track.phase,
+            track.shared,
+            track.gpu,
+            self.part(track.first_stack),
+        )
+
+    def rank(self, snapshot: Snapshot) -> _RankRow:
+        now = _with(snapshot.now, rank=0, pid=None)
+        definitions = list(snapshot.definitions.items())
+        if len(definitions) > _MOST_DEFINITIONS:  # every rank defines every group, and there may be thousands
+            own = [one for one in definitions[:-2] if not one[1].members or snapshot.rank in one[1].members]
+            definitions = own + definitions[-2:]
+        return _RankRow(
+            snapshot.rank,
+            snapshot.now.pid,
+            self.part(now, key=repr(now)),
+            self.part(snapshot.last_seen),
+            snapshot.quiet_s,
+            snapshot.still_s,
+            snapshot.threads,
+            snapshot.trusted,
+            [self.track(channel, track) for channel, track in snapshot.tracks.items()],
+            [
+                (group, self.part(replace(one, call=_with(one.call, at_ns=0))), one.call.at_ns)
+                for group, one in definitions
+            ],
+            list(snapshot.destroyed.items())[-_MOST_DEFINITIONS:],
+            snapshot.ending,
+            snapshot.caught[-_MOST_CAUGHT:],
+            snapshot.short_backward,
+        )
+
+
+def pack(
+    attempt: int, host: str, ranks: Mapping[int, Snapshot], gaps: tuple[str, ...], nccl_warnings: dict[int, str]
+) -> Answer:
+    packer = _Packer()
+    rows = [packer.rank(snapshot) for snapshot in ranks.values()]
+    return Answer(attempt, host, packer.parts, rows, gaps, nccl_warnings)
+
+
+class Unpacker:
+    """Lives for one look, over which it remembers the parts that it has decoded."""
+
+    def __init__(self) -> None:
+        self._decoded: dict[bytes, Any] = {}
+        self._parts: list[bytes] = []
+        self._shift_ns = 0
+
+    def unpack(self, answer: Answer, shift_ns: int) -> dict[int, Snapshot]:
+        """`shift_ns` moves the node's times onto our clock. A malformed answer gives no ranks."""
+        self._parts, self._shift_ns = [bytes(part) for part in answer.parts], shift_ns
+        try:
+            return {row.rank: self._rank(row, answer.host) for row in answer.rows}
+        except (ValueError, IndexError):
+            return {}
+
+    def _part(self, number: int, kind: Any) -> Any:
+        text = self._parts[number]
+        value = self._decoded.get(text)
+        if value is None:
+            value = msgspec.json.decode(text, type=kind)
+            if kind is ChannelId:
+                value = value._replace(members=Members(value.members))
+            elif kind is Definition:
+                value = replace(value, members=Members(value.members))
+            self._decoded[text] = value
+        return value
+
+    def _made(self, row: _MadeRow) -> Made:
+        call = _with(self._part(row.call, Call), at_ns=row.at_ns + self._shift_ns)
+        return Made(row.position, call, row.waited_ns and row.waited_ns + self._shift_ns, row.lane, row.route)
+
+    def _track(self, row: _TrackRow) -> Track:
+        return Track(
+            row.count,
+            row.settled,
+            {made.position: self._made(made) for made in row.calls},
+            tuple([self._made(made) for made in row.transfers]),
+            None if row.posted is None else dict(row.posted),
+            self._made(row.inside) if row.inside else None,
+            row.phase,
+            row.shared,
+            row.gpu,
+            self._part(row.first_stack, Stack),
+        )
+
+    def _definition(self, number: int, at_ns: int) -> Definition:
+        definition: Definition = self._part(number, Definition)
+        if definition.state == "done":
+            return definition
+        return replace(definition, call=_with(definition.call, at_ns=at_ns + self._shift_ns))
+
+    def _shifted(self, value: _T) -> _T:
+        return _with(value, at_ns=value.at_ns + self._shift_ns)  # type: ignore[attr-defined]
+
+    def _rank(self, row: _RankRow, host: str) -> Snapshot:
+        return Snapshot(
+            row.rank,
+            host,
+            _with(self._part(row.now, LateRank), rank=row.rank, pid=row.pid),
+            row.quiet_s,
+            row.still_s,
+            row.threads,
+            row.trusted,
+            {self._part(track.channel, ChannelId): self._track(track) for track in row.tracks},
+            {group: self._definition(number, at_ns) for group, number, at_ns in row.definitions},
+            {group: self._shifted(ending) for group, ending in row.destroyed},
+            self._shifted(row.ending) if row.ending else None,
+            tuple([replace(one, error=self._shifted(one.error)) for one in row.caught]),
+            row.short_backward,
+            self._part(row.last_seen, Stack),
+        )
+
+
+def _with(value: _T, **changes: Any) -> _T:
+    """`dataclasses.replace` at a fifth of the cost, which matters for the calls of 16,384 ranks."""
+    copy = object.__new__(type(value))
+    vars(copy).update(vars(value), **changes)
+    return copy

@@ -1,0 +1,229 @@
+"""The one node that reads every digest, asks for snapshots, and publishes the outcome that all nodes show."""
+
+import gc
+import time
+from dataclasses import dataclass, field, replace
+
+from rankdoctor.cluster import messages
+from rankdoctor.cluster.answers import Answer, Unpacker
+from rankdoctor.cluster.hearing import Hearing
+from rankdoctor.cluster.messages import Ask, Board, Digest, decode, encode
+from rankdoctor.cluster.node import Node, Step, results
+from rankdoctor.cluster.outcomes import wiring_outcome, with_losses
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.snapshot import Scene, Snapshot
+from rankdoctor.model.text import name_ranks
+from rankdoctor.model.wiring import LostNode, Wiring
+from rankdoctor.watcher.court import Limits
+from rankdoctor.watcher.outcome import Outcome, concluded, ongoing, outcome_of
+
+_NODES_PER_SECOND = 4096
+"""The period grows with the job, so that the store sees at most this many digests a second."""
+_MOST_NODES = 16384
+_SILENCE_S = 5.0
+_ANSWER_S = 4.0
+
+
+@dataclass
+class _Peer:
+    digest: Digest = field(default_factory=Digest)
+    heard_s: float = 0.0
+    shift_ns: int | None = None
+    """From its monotonic clock to ours: the least that a digest has seemed to take on its way."""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.digest.gone or self.digest.exit_code is not None
+
+
+class Leader:
+    def __init__(self, node: Node, limits: Limits) -> None:
+        self.must_conclude = False
+        """This node is about to leave, and the store with it."""
+        self.board = Board(host=node.layout.host)
+        self.outcome = Outcome()
+        self._node = node
+        self._limits = limits
+        self._peers: dict[str, _Peer] = {}
+        self._hearing: Hearing | None = None
+        self._past: set[tuple[str, int]] = set()
+        self._ask: Ask | None = None
+        self._asked_s = 0.0
+        self._arrival_s = node.clock_s
+        self._at_signal: Evidence | None = None
+        self._warnings: dict[int, str] = {}
+        self._judged_wiring = Wiring()
+        self._wiring = Outcome()
+        self._ruling = Outcome()
+
+    @property
+    def is_heard(self) -> bool:
+        """Every node that can still listen has the latest outcome."""
+        peers = [peer for peer in self._peers.values() if not peer.digest.gone and not self._is_silent(peer)]
+        return all(peer.digest.heard == self.board.outcome for peer in peers)
+
+    @property
+    def pause_s(self) -> float:
+        """Until the next round. Answers are collected without the usual rest."""
+        return min(0.1, self.board.period_s) if self._ask else self.board.period_s
+
+    def lead(self) -> Step:
+        roster = results((yield [("get", [messages.ROSTER])]))[0][0].decode(errors="replace").split()[:_MOST_NODES]
+        names = [name for name in roster if name not in self._peers or not self._peers[name].digest.gone]
+        digests = results((yield [("get", [messages.digest_key(name) for name in names])]))[0]
+        for name, digest in zip(names, digests, strict=True):
+            self._take(name, decode(digest, Digest))
+        values = {}
+        if self._ask and self._hearing and self._is_answered(self._ask, self._hearing):
+            yield from self._hear(self._ask, self._hearing)
+        if self._ask is None and self._hearing and not self.board.final and self._wants_look(self._hearing):
+            self._ask = self._hearing.ask(self.board.ask + 1, self._is_over())
+            self.board.ask, self._asked_s, values[messages.ASK] = (
+                self._ask.number,
+                self._node.clock_s,
+                encode(self._ask),
+            )
+        self.board.final |= self._hearing is None and self._is_over()
+        outcome = self._combined()
+        if outcome != self.outcome:
+            self.outcome, self.board.outcome, values[messages.OUTCOME] = (
+                outcome,
+                self.board.outcome + 1,
+                encode(outcome),
+            )
+        own = self._hearing.nodes.get(self._node.name) if self._hearing else None
+        self.board.round, self.board.ranks = self.board.round + 1, own.ranks if own else []
+        self.board.period_s = max(0.1, len(self._peers) / _NODES_PER_SECOND)
+        results((yield [*([("set", values)] if values else []), ("set", {messages.BOARD: encode(self.board)})]))
+
+    def _take(self, name: str, digest: Digest | None) -> None:
+        clock_s = self._node.clock_s
+        if name not in self._peers:
+            self._peers[name], self._arrival_s = _Peer(heard_s=clock_s), clock_s
+        peer = self._peers[name]
+        if digest is None or (digest.beat == peer.digest.beat and digest.layout == peer.digest.layout):
+            return
+        if digest.layout is None:  # a will
+            peer.digest.gone = True
+            return
+        shift_ns = time.monotonic_ns() - digest.now_ns
+        if digest.now_ns:
+            peer.shift_ns = shift_ns if peer.shift_ns is None else min(peer.shift_ns, shift_ns)
+        peer.digest, peer.heard_s, progress = digest, clock_s, digest.progress
+        if progress is None or (name, progress.attempt) in self._past:
+            return
+        if self._hearing is None or not self._hearing.admits(name, progress):
+            # A restart: what the earlier attempt's ranks did is not held against this one.
+            self._past |= {(node, one.attempt) for node, one in self._hearing.nodes.items()} if self._hearing else set()
+            self._hearing, self._ask, self._at_signal = Hearing(progress.size, self._limits), None, None
+            self._ruling, self.board.final = Outcome(), False
+        self._hearing.take(name, progress)
+
+    def _is_silent(self, peer: _Peer) -> bool:
+        return self._node.clock_s - peer.heard_s > _SILENCE_S + 4 * self.board.period_s
+
+    def _is_over(self) -> bool:
+        if self.must_conclude or all(peer.has_ended or self._is_silent(peer) for peer in self._peers.values()):
+            return True
+        # A launcher whose ranks have finished would wait for minutes at torchrun's exit barrier for one that failed.
+        nodes = self._hearing.nodes if self._hearing else {}
+        return any(self._peers[name].digest.exit_code for name in nodes) and not any(
+            one.running for one in nodes.values()
+        )
+
+    def _taking_part(self) -> list[Digest]:
+        return [self._peers[name].digest for name in (self._hearing.nodes if self._hearing else ())]
+
+    def _signal(self) -> int:
+        return max((digest.signal for digest in self._taking_part()), default=0)
+
+    def _wants_look(self, hearing: Hearing) -> bool:
+        if self._is_over() or (self._signal() and self._at_signal is None):
+            return True
+        peers = [self._peers[name] for name in hearing.nodes]
+        silent = sum(self._is_silent(peer) and not peer.has_ended for peer in peers)
+        return not self._signal() and hearing.wants_look(self._node.clock_s, silent)
+
+    def _is_answered(self, ask: Ask, hearing: Hearing) -> bool:
+        peers = [self._peers[name] for name in hearing.nodes]
+        waited = self._node.clock_s - self._asked_s > _ANSWER_S + 4 * self.board.period_s
+        return waited or all(
+            one.digest.answered == ask.number or one.digest.gone or self._is_silent(one) for one in peers
+        )
+
+    def _hear(self, ask: Ask, hearing: Hearing) -> Step:
+        peers = {name: self._peers[name] for name in hearing.nodes}
+        names = [
+            name for name, one in peers.items() if one.digest.answered == ask.number or one.digest.exit_code is not None
+        ]
+        packed = results((yield [("get", [messages.answer_key(name) for name in names])]))[0]
+        lost = [
+            LostNode(peer.digest.layout.host, tuple(hearing.nodes[name].ranks), hosted_store=False, fatal=False)
+            for name, peer in peers.items()
+            if peer.digest.layout and self._is_silent(peer) and not peer.has_ended
+        ]
+        clock_s, court, self._ask = self._node.clock_s, hearing.court, None
+        gc.disable()  # a large job's snapshots are a million new objects, and none of them is garbage
+        try:
+            scene, evidence = hearing.weigh(
+                ask, lambda: self._gather(hearing, dict(zip(names, packed, strict=True))), clock_s
+            )
+        finally:
+            gc.enable()
+        self._at_signal = (self._at_signal or court.at_signal(evidence, self._signal())) if self._signal() else None
+        codes = [peer.digest.exit_code for peer in peers.values()]
+        if not ask.final:
+            if self._at_signal is None:
+                court.rule(scene, evidence, clock_s)
+                self._ruling = with_losses(ongoing(court, self._add_output), scene, lost, self._limits)
+            return
+        self.board.final = True
+        if self._at_signal is None:
+            court.conclude(scene, evidence, clock_s)
+            exit_code = next(filter(None, codes), None if self._ruling.stop else 0)
+            self._ruling = with_losses(
+                concluded(court, exit_code, self._add_output), scene, lost * bool(exit_code), self._limits
+            )
+        # Once this node has gone, nothing could tell the others to stop.
+        failed = any(finding.severity == "error" for finding in self._ruling.findings)
+        self._ruling = replace(self._ruling, stop=failed, waiting=tuple(sorted(court.ruling.waiting)))
+
+    def _gather(self, hearing: Hearing, packed: dict[str, bytes]) -> tuple[Scene, tuple[str, ...]]:
+        ranks: dict[int, Snapshot] = {}
+        gaps: list[str] = []
+        unpacker, self._warnings = Unpacker(), {}
+        for name, data in packed.items():
+            answer = decode(data, Answer)
+            if answer and answer.attempt == hearing.nodes[name].attempt:
+                ranks.update(unpacker.unpack(answer, self._peers[name].shift_ns or 0))
+                gaps += answer.gaps
+                self._warnings.update(answer.nccl_warnings)
+        if unseen := set(range(min(hearing.size, 64 * _MOST_NODES))) - ranks.keys():
+            gaps.insert(0, f"nothing was seen of {name_ranks(unseen)}")
+        fixed = all(progress.fixed_roster for progress in hearing.nodes.values())
+        return Scene(hearing.size, ranks, fixed), tuple(gaps[:16])
+
+    def _add_output(self, evidence: Evidence) -> Evidence:
+        from rankdoctor.watcher.output import with_output
+
+        return with_output(evidence, self._warnings, (), {})
+
+    def _combined(self) -> Outcome:
+        ruling = self._ruling
+        if self._at_signal and any(digest.signal and digest.exit_code for digest in self._taking_part()):
+            ruling = outcome_of(self._at_signal, stop=True)
+        layouts = [
+            peer.digest.layout
+            for peer in self._peers.values()
+            if peer.digest.layout and (self._hearing or not (peer.has_ended or self._is_silent(peer)))
+        ]
+        waited_s = 0.0 if self._hearing else self._node.clock_s - self._arrival_s
+        wiring = Wiring(tuple(layouts), round(waited_s) if waited_s >= self._limits.stall_notice_s else 0)
+        if wiring != self._judged_wiring and not self._wiring.stop:
+            self._judged_wiring, self._wiring = wiring, wiring_outcome(wiring)
+        if not self._wiring.findings:
+            return ruling
+        findings = (*ruling.findings, *self._wiring.findings)
+        return replace(
+            ruling, findings=findings, wait=ruling.wait or self._wiring.wait, stop=ruling.stop or self._wiring.stop
+        )

@@ -1,0 +1,85 @@
+"""The watcher's end of the store proxy. It never waits long for it, so a dead store cannot hang the watcher."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Generator
+from multiprocessing.connection import Connection
+from typing import Any
+
+from rankdoctor.cluster import store_proxy
+from rankdoctor.wire import names
+
+Reply = list[Any] | str
+"""The results of the operations, or why there are none."""
+Exchange = Generator[list[store_proxy.Operation] | None, Reply, None]
+"""Yields operations and is sent their reply. Yielding None rests until the next tick."""
+
+_REPLY_S = 0.05
+
+
+class Link:
+    def __init__(self, folder: str) -> None:
+        self.greeting: dict[str, Any] | None = None
+        """Our launcher's layout. None from a proxy that we started ourselves."""
+        self._folder = folder
+        self._listener = socket.socket(socket.AF_UNIX)
+        with store_proxy.short_path(folder) as path:
+            self._listener.bind(path)
+        self._listener.listen()
+        self._listener.setblocking(False)
+        self._proxy: Connection[Any, Any] | None = None
+        self._pid = 0
+        self._awaiting = False
+
+    @property
+    def has_proxy(self) -> bool:
+        return bool(self._pid)
+
+    def start_proxy(self, python: str) -> None:
+        """For a job that our launcher did not start. `python` is an interpreter that has torch."""
+        environment = {name: value for name, value in os.environ.items() if name != names.FOLDER_ENV}
+        nowhere = subprocess.DEVNULL
+        command = [python, store_proxy.__file__, self._folder]
+        options: dict[str, Any] = {"stdin": nowhere, "stdout": nowhere, "stderr": nowhere, "start_new_session": True}
+        self._started = subprocess.Popen(command, env=environment, **options)
+        self._pid = self._started.pid
+
+    def is_open(self) -> bool:
+        if self._proxy is None:
+            with contextlib.suppress(OSError, EOFError):
+                peer = self._listener.accept()[0]
+                peer.setblocking(True)
+                self._proxy = Connection(peer.detach())
+                self._pid, self.greeting = self._proxy.recv()
+        return self._proxy is not None
+
+    def drive(self, exchange: Exchange) -> None:
+        """Carry the exchange on until it rests, ends, or has to wait for the store."""
+        assert self._proxy is not None
+        with contextlib.suppress(StopIteration):
+            while True:
+                try:
+                    if self._awaiting and not self._proxy.poll(_REPLY_S):
+                        return
+                    reply = self._proxy.recv() if self._awaiting else None
+                except (OSError, EOFError):
+                    reply = "no-proxy"
+                self._awaiting = False
+                operations = exchange.send(reply)  # type: ignore[arg-type]
+                if operations is None:
+                    return
+                self._awaiting = True
+                with contextlib.suppress(OSError):
+                    self._proxy.send(operations)
+
+    def close(self) -> None:
+        self._listener.close()
+        if self._pid:
+            with contextlib.suppress(OSError):
+                if os.waitpid(self._pid, os.WNOHANG)[0] == 0:  # still our child, so the id is still its own
+                    os.kill(self._pid, signal.SIGKILL)
+                    os.waitpid(self._pid, 0)
+            self._pid = 0

@@ -1,0 +1,96 @@
+"""What this node tells the leader about its ranks."""
+
+import functools
+import socket
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Protocol
+
+from rankdoctor.cluster.answers import Answer, pack
+from rankdoctor.cluster.messages import Ask, Progress, Stretch
+from rankdoctor.model.snapshot import ChannelId, Snapshot
+from rankdoctor.watcher.attempt import Attempt
+from rankdoctor.watcher.judge import HISTORY, SHALLOW
+
+_LARGE_JOB = 512
+_SHORT_HISTORY = 8
+
+
+class View(Protocol):
+    """A node's part of one attempt."""
+
+    number: int
+
+    def progress(self, clock_s: float, delivered: Mapping[str, int]) -> tuple[Progress, dict[str, int]]:
+        """The digest's part, with the records after `delivered`, and the positions that it reaches."""
+
+    def answer(self, clock_s: float, ask: Ask) -> Answer: ...
+
+
+@functools.lru_cache(maxsize=8192)
+def channel_key(channel: ChannelId) -> str:
+    text = repr((*channel.id, channel.backend, *channel.members)).encode()
+    return f"{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
+
+
+class LocalView:
+    def __init__(self, attempt: Attempt, number: int) -> None:
+        self.attempt = attempt
+        self.number = number
+
+    def progress(self, clock_s: float, delivered: Mapping[str, int]) -> tuple[Progress, dict[str, int]]:
+        attempt, members = self.attempt, self.attempt.members.values()
+        running = [member for member in members if member.process.alive and "end" not in member.process.events]
+        progress = Progress(
+            self.number,
+            attempt.size,
+            sorted(attempt.members),
+            attempt.fixed_roster,
+            quiet_s=round(max((clock_s - member.progress_s for member in running), default=0.0), 1),
+            running=len(running),
+            news=attempt.news() % 2**31,
+            calls=sum(member.progress for member in members) % 2**31,
+        )
+        reached = {}
+        for identity, channel in attempt.channels.items() if not attempt.ambiguous else ():
+            key, reference = channel_key(identity), channel.reference
+            if channel.suspects and not channel.is_shared():
+                progress.suspects[key] = sorted(channel.suspects)
+            if channel.crossings:
+                progress.crossings[key] = [crossing.position for crossing in channel.crossings][:32]
+            if len(channel.group.members) <= len(members) and attempt.members.keys() >= set(channel.group.members):
+                continue
+            start, reached[key] = max(delivered.get(key, 0), reference.base), reference.top
+            columns = map(bytes.__add__, reference.after(start), channel.pending_columns())
+            records = b"" if channel.is_shared() else b"".join(columns)
+            progress.stretches[key] = Stretch(start, zlib.compress(records, 1) if records else b"", channel.frontier())
+        return progress, reached
+
+    def answer(self, clock_s: float, ask: Ask) -> Answer:
+        attempt = self.attempt
+        focus = {
+            identity: {*positions, *ask.focus.get(channel_key(identity), ())}
+            for identity, positions in attempt.focus().items()
+        }
+        depth = ask.depth if attempt.can_hide_a_cycle() else SHALLOW
+        ranks = dict(attempt.scene(clock_s, focus, depth, ask.final).ranks)
+        for identity in attempt.channels:
+            for position in ask.history.get(channel_key(identity), ()):
+                self._add_history(ranks, identity, position)
+        failed = any(snapshot.ending and snapshot.ending.failed for snapshot in ranks.values())
+        warnings = attempt.nccl_warnings() if failed else {}
+        return pack(self.number, socket.gethostname(), ranks, attempt.gaps(alone=False), warnings)
+
+    def _add_history(self, ranks: dict[int, Snapshot], identity: ChannelId, position: int) -> None:
+        """For one rank of each kind, since ranks that came by the same path have the same history."""
+        length = HISTORY if self.attempt.size <= _LARGE_JOB else _SHORT_HISTORY
+        paths = set()
+        for rank, snapshot in sorted(ranks.items()):
+            track = snapshot.tracks.get(identity)
+            made = track.calls.get(position) if track else None
+            if track and made and made.call.stack not in paths:
+                paths.add(made.call.stack)
+                earlier = self.attempt.channels[identity].track(rank, range(position - length, position), 0, 0, False)
+                longer = replace(track, calls={**earlier.calls, **track.calls})
+                ranks[rank] = replace(snapshot, tracks={**snapshot.tracks, identity: longer})

@@ -1,0 +1,43 @@
+"""The outcomes that only a job of several nodes can have: faults in its wiring, and nodes that are lost."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rankdoctor.diagnose.findings import diagnose
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.snapshot import Scene
+from rankdoctor.model.text import name_ranks
+from rankdoctor.model.wiring import LostNode, Wiring
+from rankdoctor.watcher.court import Limits
+from rankdoctor.watcher.outcome import Outcome
+
+
+def wiring_outcome(wiring: Wiring) -> Outcome:
+    counts = {(layout.fewest_nodes, layout.most_nodes) for layout in wiring.layouts}
+    ranks = [layout.node_rank for layout in wiring.layouts if layout.node_rank is not None]
+    numbered = len(set(ranks)) == len(ranks) and all(max(ranks, default=-1) < most for _, most in counts)
+    if len(counts) <= 1 and numbered and not wiring.waited_s and not wiring.contact:
+        return Outcome()
+    findings = diagnose(Evidence(wiring=wiring))
+    stop = any(finding.severity == "error" for finding in findings)
+    waits = findings and not stop and (wiring.waited_s or wiring.contact)
+    return Outcome(findings, wait=zlib.crc32(findings[0].fix.encode(errors="replace")) + 1 if waits else 0, stop=stop)
+
+
+def with_losses(outcome: Outcome, scene: Scene, lost: Sequence[LostNode], limits: Limits) -> Outcome:
+    """Silence alone is no fault: the node may only be cut off from the store. It counts once others fail or wait."""
+    if not lost:
+        return outcome
+    gaps = tuple(
+        f"{node.host} stopped answering, so nothing more is known of {name_ranks(node.ranks)}" for node in lost[:4]
+    )
+    ranks = scene.ranks.values()
+    failed = any(rank.ending and rank.ending.failed for rank in ranks)
+    waited_s = max((rank.quiet_s for rank in ranks if not rank.ending and rank.tracks), default=0.0)
+    explained = any(finding.confidence != "possible" and finding.ranks for finding in outcome.findings)
+    if explained or not (failed or waited_s >= limits.first_s):
+        return replace(outcome, gaps=(*gaps, *outcome.gaps))
+    timed_out = limits.stall_timeout_s is not None and waited_s >= limits.stall_timeout_s
+    findings = diagnose(Evidence(lost=tuple(replace(node, fatal=failed or timed_out) for node in lost)))
+    return Outcome(findings, gaps, wait=0 if failed else 1, stop=timed_out)

@@ -1,0 +1,63 @@
+"""How the launchers of a job find each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rankdoctor.model.source import Stack
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What one node's launcher was told."""
+
+    host: str
+    master: str
+    port: int
+    job: str = ""
+    fewest_nodes: int = 0
+    most_nodes: int = 0
+    """0 under `watch`, where the launcher's flags are not known."""
+    node_rank: int | None = None
+    """None where the rendezvous hands it out."""
+    hosts_store: bool = False
+
+
+@dataclass(frozen=True)
+class Contact:
+    """A node's failed attempts to reach the store."""
+
+    layout: Layout
+    reason: str
+    """`unresolved`, `refused`, `no-route`, `silent` or `not-a-store`."""
+    seconds: float
+    master_is_here: bool = False
+    master_is_loopback: bool = False
+
+
+@dataclass(frozen=True)
+class Wiring:
+    layouts: tuple[Layout, ...] = ()
+    """Of the nodes that have reached the store."""
+    waited_s: float = 0.0
+    """How long the job has lacked nodes; 0 until that is worth a notice, and once it has started."""
+    contact: Contact | None = None
+
+
+@dataclass(frozen=True)
+class LostNode:
+    """A node whose watcher has fallen silent without a word, while the other ranks wait or fail."""
+
+    host: str
+    ranks: tuple[int, ...]
+    hosted_store: bool
+    fatal: bool
+    """Ranks elsewhere have failed."""
+
+
+@dataclass(frozen=True)
+class SharedGpu:
+    """Members of one NCCL group whose first collective on it used the same GPU."""
+
+    gpu: str
+    stacks: Mapping[int, Stack]
+    """Of that call, by rank."""

@@ -1,0 +1,51 @@
+"""Anyone on the network can write to the store, so whatever is read from it is checked."""
+
+import zlib
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from match.programs import scene_of, simulate
+
+from rankdoctor.cluster.answers import Answer, Unpacker, pack
+from rankdoctor.cluster.messages import Ask, Board, Digest, decode, encode
+from rankdoctor.watcher.outcome import Outcome
+from rankdoctor.watcher.reference import Reference
+
+json_like = st.recursive(
+    st.none() | st.integers() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from(["round", "progress", "rows"]), inner),
+    max_leaves=8,
+)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.binary(max_size=64) | json_like.map(encode), st.sampled_from([Digest, Board, Ask, Answer, Outcome]))
+def test_garbage_is_ignored_or_well_typed(data, kind):
+    assert isinstance(decode(data, kind), kind | None)
+
+
+def test_a_compression_bomb_is_refused():
+    assert decode(zlib.compress(b'{"host": "' + b"a" * (40 << 20) + b'"}', 1), Board) is None
+
+
+def test_snapshots_arrive_unchanged():
+    for seed in range(20):
+        ranks = scene_of(simulate(seed, fault=True)).ranks
+        answer = decode(encode(pack(1, "host", ranks, (), {})), Answer)
+        assert Unpacker().unpack(answer, 0) == ranks
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(st.integers(1, 40), min_size=2, max_size=8), st.integers(1, 40))
+def test_a_difference_is_found_however_the_records_are_cut_up(cuts, odd):
+    def feed(reference, values, ends):
+        found, start = [], 0
+        for end in sorted({*ends, len(values)}):
+            column = b"".join(value.to_bytes(8, "little") for value in values[start:end])
+            found += reference.compare(start, [column, bytes(len(column)), bytes(len(column))])[0]
+            start = end
+        return found
+
+    reference, usual = Reference(), list(range(40))
+    assert feed(reference, usual, cuts[::2]) == []
+    assert feed(reference, [*usual[: odd - 1], 99, *usual[odd:]], cuts[1::2]) == [odd]

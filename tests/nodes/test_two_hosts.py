@@ -1,0 +1,171 @@
+"""Jobs split over two hosts with their own names, addresses, process tables and report folders."""
+
+import json
+import shlex
+import sys
+
+import pytest
+from live.launching import HARNESS
+from rigs import TWO_HOSTS, needs_hosts
+
+pytestmark = needs_hosts
+
+STATIC = '--nnodes 2 --node-rank "$HOST_INDEX" --master-addr "$MASTER_IP" --master-port 29500'
+C10D = "--nnodes 2 --rdzv-backend c10d --rdzv-endpoint host0:29500 --rdzv-id job"
+RANKDOCTOR = f"{shlex.quote(sys.executable)} -m rankdoctor"
+PYTHON = shlex.quote(sys.executable)
+
+
+def run(flags, *script):
+    return f"{RANKDOCTOR} run --report-dir out$HOST_INDEX {flags} {shlex.join(script)}"
+
+
+def watch(command, flags=""):
+    return f"{RANKDOCTOR} watch --report-dir out$HOST_INDEX {flags} -- {command}"
+
+
+def one_rank_each(scenario):
+    variables = 'RANK=$HOST_INDEX WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 MASTER_ADDR="$MASTER_IP" MASTER_PORT=29500'
+    return f"env {variables} {PYTHON} {HARNESS} {scenario}"
+
+
+@pytest.fixture
+def hosts(start, tmp_path):
+    class Hosts:
+        def start(self, command, network="healthy"):
+            rig = [str(TWO_HOSTS), network, "--", "bash", "-c", f"{command}; echo $? > code$HOST_INDEX"]
+            self.job = start(["env", "-u", "GLOO_SOCKET_IFNAME", *rig], env={"RIG_TIMEOUT": "120"})
+            return self
+
+        def run(self, command, network="healthy"):
+            assert self.start(command, network).job.wait() == 0, self.logs
+            return self
+
+        def report(self, host):
+            path = tmp_path / f"out{host}" / "report.json"
+            return json.loads(path.read_text()) if path.exists() else {"status": None, "findings": []}
+
+        def log(self, host):
+            return (tmp_path / f"host{host}.log").read_text(errors="replace")
+
+        @property
+        def logs(self):
+            return self.log(0) + self.log(1)
+
+        @property
+        def codes(self):
+            return [int((tmp_path / f"code{host}").read_text()) for host in (0, 1)]
+
+        def common_finding(self):
+            findings = [self.report(host)["findings"][:1] for host in (0, 1)]
+            assert findings[0] and findings[0] == findings[1], self.logs
+            assert all(findings[0][0]["summary"] in self.log(host) for host in (0, 1))
+            return findings[0][0]
+
+    return Hosts()
+
+
+def test_a_healthy_job_hears_nothing(hosts):
+    hosts.run(run(f"{STATIC} --nproc-per-node 1", HARNESS, "healthy.uneven_inputs_with_join"))
+    assert hosts.codes == [0, 0]
+    assert [(hosts.report(host)["status"], hosts.report(host)["gaps"]) for host in (0, 1)] == [("ok", [])] * 2
+    assert (hosts.log(0).split()[0], len(hosts.logs.splitlines())) == ("result", 1), hosts.logs
+
+
+def test_a_mismatch_is_named_although_the_clocks_differ_by_days(hosts):
+    shifted = "unshare --time --monotonic $((HOST_INDEX * 500000)) --fork"
+    layout = f"{STATIC} --nproc-per-node $((1 + HOST_INDEX))"
+    hosts.run(f"{shifted} {run(layout, HARNESS, 'mismatches.skips_a_bad_batch')}")
+    finding = hosts.common_finding()
+    assert (finding["cause"], finding["ranks"], finding["hosts"]) == ("uneven-inputs", [2], ["host1"])
+    assert hosts.codes == [1, 1]
+
+
+def test_a_silent_mismatch_fails_both_nodes(hosts):
+    hosts.run(run(f"{C10D} --nproc-per-node 1", HARNESS, "mismatches.other_reduction"))
+    assert "with MIN" in hosts.common_finding()["summary"]
+    assert hosts.codes == [1, 1]
+
+
+def test_the_stores_host_fails_first(hosts):
+    hosts.run(run(f"{STATIC} --nproc-per-node 1", HARNESS, "endings.is_killed"))
+    finding = hosts.common_finding()
+    assert (finding["cause"], finding["ranks"], finding["hosts"]) == ("rank-signal", [0], ["host0"])
+
+
+def test_a_cycle_under_watch(hosts):
+    hosts.run(watch(one_rank_each("mismatches.ring_receives_first")))
+    assert "wait for each other" in hosts.common_finding()["summary"]
+
+
+def test_a_stall_under_watch(hosts):
+    hosts.run(watch(one_rank_each("stalls.blocks"), "--stall-notice 4 --stall-timeout 6"))
+    finding = hosts.common_finding()
+    assert (finding["cause"], finding["ranks"]) == ("rank-stuck", [1])
+    assert "Event().wait()" in finding["locations"][0]["code"]
+
+
+def test_old_records_are_not_held_against_a_restart(hosts, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os, torch, torch.distributed as dist\n"
+        "rank, first = int(os.environ['RANK']), not os.path.exists('tried')\n"
+        "dist.init_process_group('gloo', f'file://{os.getcwd()}/store{first}', rank=rank, world_size=2)\n"
+        "dist.barrier()\n"
+        "open('tried', 'w').close()\n"
+        "dist.broadcast(torch.ones(1), 1 - rank) if first else dist.all_reduce(torch.ones(1))\n"
+    )
+    hosts.run(run(f"{C10D} --nproc-per-node 1 --max-restarts 2", "train.py"))
+    assert hosts.codes == [0, 0], hosts.logs
+    assert (hosts.report(0)["status"], hosts.common_finding()["severity"]) == ("ok", "note")
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_node_vanishes(hosts, tmp_path, victim):
+    (tmp_path / "train.py").write_text(
+        "import os, signal, sys, time, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "dist.barrier()\n"
+        "if dist.get_rank() == int(sys.argv[1]):\n"
+        "    time.sleep(2)\n"
+        "    os.killpg(int(os.environ['VICTIMS']), signal.SIGSTOP)\n"
+        "    os.system('ip link set eth0 down')\n"
+        "    time.sleep(600)\n"
+        "dist.barrier()\n"
+    )
+    flags = f"{STATIC} --nproc-per-node 1 --stall-notice 3"
+    hosts.start(f"""setsid bash -c 'export VICTIMS=$$; exec "$@"' - {run(flags, "train.py", str(victim))}""")
+    survivor = 1 - victim
+    hosts.job.until(lambda: any(found["cause"] == "rank-signal" for found in hosts.report(survivor)["findings"]))
+    report = hosts.report(survivor)
+    assert (report["findings"][0]["ranks"], report["findings"][0]["hosts"]) == ([victim], [f"host{victim}"])
+    assert report["findings"][0]["confidence"] != "certain"
+    assert f"host{victim} stopped answering" in report["gaps"][0]
+
+
+def test_two_nodes_with_one_node_rank(hosts):
+    hosts.run(run(STATIC.replace('"$HOST_INDEX"', "0"), HARNESS, "healthy.ddp_features"))
+    finding = hosts.common_finding()
+    assert (finding["cause"], finding["summary"]) == ("world-size-mismatch", "host0 and host1 each take node rank 0")
+    assert 0 not in hosts.codes
+
+
+def test_a_late_node_gets_a_notice_and_the_job_runs(hosts):
+    wait = 'while [ "$HOST_INDEX" = 1 ] && ! grep -qs "node rank 1" out0/report.json; do sleep 0.1; done'
+    hosts.run(f"{wait}; {run(f'{STATIC} --stall-notice 3', HARNESS, 'healthy.activation_checkpointing')}")
+    assert hosts.codes == [0, 0]
+    assert "warning[world-size-mismatch]" in hosts.log(0)
+    assert (hosts.report(0)["status"], hosts.report(0)["findings"][-1]["severity"]) == ("ok", "note")
+
+
+def test_no_node_takes_itself_for_the_master(hosts):
+    flags = STATIC.replace('"$HOST_INDEX"', "1") + " --stall-notice 1"
+    hosts.start(run(flags, HARNESS, "healthy.ddp_features"))
+    hosts.job.until(lambda: all(hosts.report(host)["findings"] for host in (0, 1)))
+    findings = [hosts.report(host)["findings"][0] for host in (0, 1)]
+    assert [(found["cause"], found["severity"]) for found in findings] == [("master-unreachable", "warning")] * 2
+    assert "--node-rank 0" in findings[0]["fix"]
+
+
+def test_a_name_that_resolves_to_loopback(hosts):
+    hosts.run(run(f"{STATIC} --nproc-per-node 1", HARNESS, "healthy.ddp_features"), "loopback-name")
+    assert hosts.common_finding()["cause"] == "hostname-resolution"
