@@ -49,8 +49,11 @@ def test_on_one_machine(launch, tmp_path, name, flags, cause, faulty):
 
 @needs_slurm
 def test_shared_settings_from_its_batch_script(launch, tmp_path):
-    job = launch("shared_settings", [MINI_SLURM, "--", "sbatch", "--wait", "-o", "log", "job.sbatch"], ON_CLUSTER)
+    # `sbatch --wait` looks less and less often, and would notice the end up to half a minute late.
+    submit = 'sbatch -o log job.sbatch && while [ "$(squeue -h)" ]; do sleep 0.2; done; scontrol show job'
+    job = launch("shared_settings", [MINI_SLURM, "--", "sh", "-c", submit], ON_CLUSTER)
     assert (job.wait(), verdict_in(tmp_path / "report")) == (0, "ok"), (tmp_path / "log").read_text()
+    assert "JobState=COMPLETED" in job.stdout
     assert "finished on 4 ranks, learning rate 0.100" in (tmp_path / "log").read_text()
 
 
