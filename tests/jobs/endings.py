@@ -99,3 +99,10 @@ def sender_leaves(rank, size):
     for _ in range(3 - rank):
         (dist.send if rank else dist.recv)(value, 1 - rank)
     return value.item()
+
+
+def loses_its_own_connection(rank, size):
+    dist.barrier()
+    if rank == 1:
+        raise ConnectionResetError(104, "Connection reset by peer")
+    dist.barrier()

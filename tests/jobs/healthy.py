@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import signal
 import threading
 import time
 
@@ -192,3 +193,34 @@ def many_calls(rank, size):
     for count in range(17_000):
         dist.broadcast(value, count % size)
     return value
+
+
+def ranks_take_turns(rank, size):
+    total = ones(1)
+    for turn in range(size):
+        received = ones(1)
+        if turn == rank:
+            dist.all_reduce(total)
+        else:
+            dist.all_reduce(received)
+    flag = ones(1, dtype=torch.uint8 if rank else torch.bool)
+    dist.broadcast(flag, 0)
+    return total + flag
+
+
+def signal_handler_raises(rank, size):
+    """Returns how many of the handler's exceptions never arrived."""
+
+    def on_alarm(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, on_alarm)
+    value, lost = ones(1), 0
+    dist.all_reduce(value)
+    for _ in range(100):
+        with contextlib.suppress(TimeoutError):
+            signal.setitimer(signal.ITIMER_REAL, 0.003)
+            for _ in range(20_000):
+                dist.all_reduce(value)
+            lost += 1
+    return lost

@@ -1,5 +1,7 @@
 """Jobs whose ranks disagree."""
 
+import contextlib
+
 import torch
 import torch.distributed as dist
 from parts import DEVICE, TwoHeads, batch, ddp, descend, mesh_of, network, ones, sharded
@@ -212,3 +214,24 @@ def group_made_by_members_only(rank, size):
         dist.barrier(workers)
     everyone = dist.new_group([0, 1, 2, 3])
     dist.barrier(everyone)
+
+
+def most_ranks_skip_backward(rank, size):
+    model = ddp()
+    for step in range(5):
+        loss = model(batch() * (float("nan") if rank and step == 3 else 1)).sum()
+        if loss.isnan():
+            continue
+        loss.backward()
+    dist.barrier()
+
+
+def suppresses_an_unrelated_error(rank, size):
+    try:
+        if rank == 0:
+            with contextlib.suppress(RuntimeError):
+                network()(batch()[:, :3])
+            dist.barrier()
+        dist.all_reduce(ones(1))
+    except KeyboardInterrupt:
+        pass

@@ -116,3 +116,20 @@ def saves_on_sigterm(rank, size):
         time.sleep(600)
     dist.broadcast(ones(1), 1 - rank, pair)
     meet()
+
+
+def others_wait_on_futures(rank, size):
+    meet()
+    if rank == 1:
+        time.sleep(600)
+    dist.all_reduce(ones(1), async_op=True).get_future().wait()[0].item()
+
+
+def raises_after_a_long_wait(rank, size):
+    meet()
+    if rank == 0:
+        wait_for_release()
+    meet()
+    if rank == 1:
+        raise FileNotFoundError("shard 1")
+    meet()

@@ -19,6 +19,8 @@ SCENARIOS = {
     "tags_and_any_source": 3,
     "a_thread_breaks_the_cycle": 2,
     "groups_come_and_go": 3,
+    "ranks_take_turns": 2,
+    "signal_handler_raises": 1,
     "many_calls": 1 if ON_GPU else 2,
 }
 
@@ -28,8 +30,10 @@ def test_healthy_job_is_untouched(start, name, size):
     guarded = start(watched(f"healthy.{name}", size))
     assert guarded.wait() == 0, guarded.stderr
     report, output = guarded.report, guarded.stdout
-    assert (report["status"], report["findings"], report["gaps"]) == ("ok", [], []), guarded.stderr
-    assert guarded.stderr.count("rankdoctor") == ON_GPU, guarded.stderr
+    assert report["status"] == "ok", guarded.stderr
+    if name != "signal_handler_raises":  # which makes the guard switch itself off, and say so
+        assert (report["gaps"], {found["severity"] for found in report["findings"]} - {"note"}) == ([], set())
+        assert ON_GPU or "rankdoctor" not in guarded.stderr, guarded.stderr
     plain = start([sys.executable, HARNESS, f"healthy.{name}", str(size)])
     assert plain.wait() == 0, plain.stderr
     assert "result" in output

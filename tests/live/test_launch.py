@@ -195,3 +195,9 @@ def test_demo(start, name, cause):
     assert job.wait() == 1
     assert job.finding["cause"] == cause
     assert f"rankdoctor causes {cause}" in "".join(job.stderr.splitlines()[-3:])
+
+
+def test_a_failure_that_the_command_tolerates_leaves_its_exit_code(start):
+    trial = f'"{sys.executable}" {HARNESS} endings.raises_everywhere 1 || echo "too large"'
+    job = start([*RANKDOCTOR, "watch", "--report-dir", "out", "--", "sh", "-c", trial])
+    assert (job.wait(), job.report["status"], job.finding["severity"]) == (0, "ok", "note")

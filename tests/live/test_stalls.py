@@ -15,6 +15,7 @@ STALLS = [
     ("is_stopped", 2, "rank-stuck", 1, "signal.SIGSTOP", "is stopped"),
     ("never_joins", 2, "rank-stuck", 1, "time.sleep(600)", "is sleeping and has not called init_process_group"),
     ("loader_worker_hangs", 2, "rank-stuck", 1, "os.read(", "waiting for a DataLoader worker"),
+    ("others_wait_on_futures", 2, "rank-stuck", 1, "time.sleep(600)", "in all_reduce"),
     ("late_behind_another", 3, "rank-stuck", 2, "time.sleep(600)", "ranks 0-1 have waited"),
 ]
 
@@ -40,7 +41,7 @@ def test_late_rank_is_named_and_stall_timeout_leaves_nothing(start, name, size, 
 
 def test_a_stall_that_ends_becomes_a_note(start, tmp_path):
     job = start(watched("stalls.sleeps_until_released", 2, "--stall-notice", "4"))
-    job.until(lambda: job.report["status"] == "stalled")
+    job.until(lambda: job.report["status"] == "stalled" and "wait_for_release" in job.code_shown_for(1))
     assert (job.finding["severity"], job.finding["ranks"]) == ("warning", [1])
     assert job.report["next_steps"]
     (tmp_path / "release").touch()
@@ -74,3 +75,11 @@ def test_a_sigterm_handler_gets_its_grace_only_if_it_can_run(start, tmp_path):
     assert job.wait() != 0
     assert job.finding["cause"] == "collective-mismatch"
     assert (tmp_path / "saved2").exists(), job.stderr
+
+
+def test_an_exception_after_a_long_wait_is_not_blamed_on_the_late_rank(start, tmp_path):
+    job = start(watched("stalls.raises_after_a_long_wait", 2, "--stall-notice", "1"))
+    job.until(lambda: job.report["status"] == "stalled" and "wait_for_release" in job.code_shown_for(0))
+    (tmp_path / "release").touch()
+    assert job.wait() == 1
+    assert (job.finding["cause"], job.finding["ranks"]) == ("rank-exception", [1])

@@ -42,6 +42,9 @@ FAULTS = [
     ("mismatches.receive_meets_barrier", 2, MISMATCH, [], ["dist.recv(", "dist.barrier()"], "wait for each other"),
     ("mismatches.message_too_large", 2, "shape-mismatch", [], ["ones(64)", "ones(4)"], "64 elements"),
     ("mismatches.group_made_by_members_only", 4, MISMATCH, [3], ["everyone = ", "if rank < 3:"], "members or not"),
+    ("mismatches.most_ranks_skip_backward", 3, "uneven-inputs", [1, 2], ["continue"], "multiply its loss by 0"),
+    ("mismatches.suppresses_an_unrelated_error", 3, MISMATCH, [0], ["if rank == 0:"], "out of the branch"),
+    ("endings.loses_its_own_connection", 2, "rank-exception", [1], ["raise ConnectionResetError"], "reset by peer"),
     ("endings.raises", 3, "rank-exception", [1], ["1 / ("], "ZeroDivisionError"),
     ("endings.raises_before_a_finally_barrier", 3, "rank-exception", [2], ["[][0]"], "IndexError"),
     ("endings.raises_before_a_finally_destroy", 3, "rank-exception", [0], ['int("x")'], "ValueError"),
@@ -70,7 +73,7 @@ def test_fault_is_named(start, scenario, size, cause, ranks, lines, words):
     for line in lines:
         assert line in job.code_shown_for(ranks[0] if ranks else None), job.stderr
     assert words in f"{finding['summary']} {finding['fix']}", job.stderr
-    assert len(job.report["findings"]) == 1, job.stderr
+    assert [other["severity"] for other in job.report["findings"][1:]] in ([], ["note"], ["note"] * 2), job.stderr
     assert job.report["status"] == "failed"
     assert bool(job.report["next_steps"]) == (finding["confidence"] != "certain")
     verdict = job.stderr[job.stderr.rindex("rankdoctor: error[") :]

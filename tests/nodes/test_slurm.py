@@ -12,7 +12,7 @@ RANKDOCTOR = f"{shlex.quote(sys.executable)} -m rankdoctor"
 OWN_WIRING = """
 import os, sys, time, torch, torch.distributed as dist
 rank, size = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
-dist.init_process_group("gloo", "tcp://node1:23456", rank=rank, world_size=size)
+dist.init_process_group("gloo", "env://" if "RANK" in os.environ else "tcp://node1:23456", rank=rank, world_size=size)
 dist.barrier()
 if sys.argv[1] == "raise" and rank == 0:
     raise KeyError("lr")

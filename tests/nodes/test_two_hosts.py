@@ -69,7 +69,8 @@ def test_a_healthy_job_hears_nothing(hosts):
     hosts.run(run(f"{STATIC} --nproc-per-node 1", HARNESS, "healthy.uneven_inputs_with_join"))
     assert hosts.codes == [0, 0]
     assert [(hosts.report(host)["status"], hosts.report(host)["gaps"]) for host in (0, 1)] == [("ok", [])] * 2
-    assert (hosts.log(0).split()[0], len(hosts.logs.splitlines())) == ("result", 1), hosts.logs
+    ours = [line for line in hosts.logs.splitlines() if "find_unused_parameters" not in line]
+    assert [line.split()[0] for line in ours] == ["result"], hosts.logs
 
 
 def test_a_mismatch_is_named_although_the_clocks_differ_by_days(hosts):

@@ -72,7 +72,9 @@ def _nobody_is_late(stall: Stall) -> Finding:
         severity="error" if stall.fatal else "warning",
         confidence="possible",
         summary=f"{ranks} have been in {call_name(wait.call)} for {stall.seconds:.0f} s, and none is seen to be late",
-        fix="Unless this call moves a great deal of data, suspect the transport rather than the script: "
+        fix="Check that every rank can reach the master's address and port, and that the ranks can reach each other."
+        if wait.call.op == "init_process_group"
+        else "Unless this call moves a great deal of data, suspect the transport rather than the script: "
         "run again with NCCL_DEBUG=INFO and check the interface and addresses that it chose.",
         locations=waiting_locations(stall),
         evidence=(Quote(ranks, None, f"entered {call_name(wait.call)} on {group_name(wait.group)}"),),

@@ -54,5 +54,8 @@ class Finder:
         self._incomplete_since_s = self._incomplete_since_s or clock_s
         return clock_s - self._incomplete_since_s >= _STRAGGLER_S
 
+    def hang_up(self) -> None:
+        self._link.hang_up()
+
     def close(self) -> None:
         self._link.close()

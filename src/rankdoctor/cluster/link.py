@@ -75,6 +75,12 @@ class Link:
                 with contextlib.suppress(OSError):
                     self._proxy.send(operations)
 
+    def hang_up(self) -> None:
+        """The proxy then carries out its will and ends."""
+        self._listener.close()
+        if self._proxy:
+            self._proxy.close()
+
     def close(self) -> None:
         self._listener.close()
         if self._pid:

@@ -114,7 +114,9 @@ class Node:
 
     def _follow(self, board: Board, view: View | None) -> Step:
         digest = self._digest
-        if board.outcome != digest.heard:
+        if not board.outcome:
+            self.outcome = Outcome()
+        elif board.outcome != digest.heard:
             outcome = decode(results((yield [("get", [messages.OUTCOME])]))[0][0], Outcome)
             digest.heard = board.outcome
             self.outcome = outcome if view is self.view else None

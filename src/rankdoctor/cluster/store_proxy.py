@@ -5,6 +5,7 @@ It is forked from our launcher, or run as a script by the job's interpreter, so 
 
 import contextlib
 import errno
+import glob
 import os
 import signal
 import socket
@@ -110,6 +111,9 @@ def serve(folder: str, greeting: dict[str, Any] | None) -> None:
         while True:
             watcher.send(store.perform(watcher.recv()))
     store.execute_will()
+    for hold in glob.glob(os.path.join(glob.escape(folder), "hold-*")):  # nobody is left to release the launcher
+        with contextlib.suppress(OSError):
+            os.unlink(hold)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Runs a command under the guard: the loop that `run`, `watch` and `demo` share."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -76,6 +77,9 @@ class _Net:
     def _give_up(self, error: Exception) -> None:
         import traceback
 
+        with contextlib.suppress(Exception):
+            if self._watch:
+                self._watch.abandon()
         self._watch = None
         where = traceback.extract_tb(error.__traceback__)[-1]
         self.failure = f"the watcher failed ({error!r} at {os.path.basename(where.filename)}:{where.lineno})"

@@ -225,7 +225,8 @@ def end(token: Token, work: Any) -> None:
 def fail(token: Token, error: BaseException) -> None:
     channel, calls, position, word, _ = token
     # NCCL counts a call before it checks the arguments, and sends nothing if they are wrong.
-    refused = channel.stream is not None and "Dist" not in type(error).__name__ and not _is_ddp_check(calls, word)
+    about_arguments = "Dist" not in type(error).__name__ or "ncclInvalidArgument" in str(error)
+    refused = channel.stream is not None and about_arguments and not _is_ddp_check(calls, word)
     if (channel.resume() and not refused) or calls is not channel.calls:
         calls.words[STATE] = position * 4 + FAILED
     else:

@@ -19,6 +19,7 @@ _PEER_TROUBLE = re.compile(
 
 _TORCHS = re.compile(r"^(RuntimeError|Dist\w*Error): ", re.MULTILINE)
 """The types in which torch reports them, as against a reset connection of the script's own."""
+_TIMEOUT = re.compile(r"timed out|timeout(?! caused pair closure)|failed to pass", re.IGNORECASE)
 _SAME_MOMENT_NS = 10**8
 
 
@@ -26,6 +27,11 @@ def is_peer_trouble(error: Raised | None) -> bool:
     return error is not None and bool(
         _TORCHS.search(f"{error.type}: {error.message}") and _PEER_TROUBLE.search(error.message)
     )
+
+
+def is_timeout(error: Raised | None) -> bool:
+    """As against a closed connection, which means that the peer has died, even if that does not show yet."""
+    return error is not None and is_peer_trouble(error) and bool(_TIMEOUT.search(error.message))
 
 
 def lacks_gradients(rank: int, snapshot: Snapshot, divergence: Divergence | None) -> bool:

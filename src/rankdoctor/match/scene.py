@@ -4,7 +4,7 @@ import signal
 from collections.abc import Mapping
 from dataclasses import replace
 
-from rankdoctor.match.clues import is_peer_trouble, lacks_gradients, telling_exceptions
+from rankdoctor.match.clues import is_peer_trouble, is_timeout, lacks_gradients, telling_exceptions
 from rankdoctor.match.groups import find_conflict
 from rankdoctor.match.tracks import began_ns, find_divergence, find_shared_gpu
 from rankdoctor.match.waits import current_waits, cycle_in, proven_cycle
@@ -32,7 +32,7 @@ def weigh(scene: Scene, stall_after_s: float, crossings: tuple[Crossing, ...] = 
     divergence = None if conflict else _unless_preceded(scene, divergence, origins)
     cycle, stall = None, None
     abandoned: tuple[Wait, ...] = ()
-    if conflict or (divergence and divergence.proven):
+    if conflict or (divergence and divergence.proven) or (cycle := _refused_cycle(origins, waits)):
         endings = {rank: replace(ending, knock_on=ending.failed) for rank, ending in endings.items()}
     elif not origins:
         abandoned = _abandoned(scene, waits)
@@ -81,6 +81,15 @@ def _unless_preceded(scene: Scene, divergence: Divergence | None, origins: Mappi
     return None if preceded else divergence
 
 
+def _refused_cycle(origins: Mapping[int, Ending], waits: Mapping[int, Wait]) -> Cycle | None:
+    """When two ranks each begin by sending to the other, NCCL fails with an internal error instead of hanging."""
+    if not origins or not all(ending.inside and ending.inside.op == "send" for ending in origins.values()):
+        return None
+    ring = cycle_in({rank: wait for rank, wait in waits.items() if wait.call.op == "send"})
+    from_nccl = all(ending.error and "ncclInternalError" in ending.error.message for ending in origins.values())
+    return Cycle(ring) if from_nccl and origins.keys() <= {wait.rank for wait in ring} else None
+
+
 def _departures(scene: Scene, divergence: Divergence) -> dict[int, Ending | None]:
     if not divergence.left:
         return {}
@@ -115,7 +124,7 @@ def _finished(scene: Scene, rank: int) -> bool:
 
 def _lasting_waits(scene: Scene, waits: Mapping[int, Wait], after_s: float) -> tuple[Cycle | None, Stall | None]:
     waiting = {rank: wait for rank, wait in waits.items() if _is_waiting(scene.ranks[rank], wait)}
-    gave_up = any(is_peer_trouble(getattr(scene.ranks[rank].ending, "error", None)) for rank in waiting)
+    gave_up = any(is_timeout(ending.error) for rank in waiting if (ending := scene.ranks[rank].ending))
     lasting = {rank: wait for rank, wait in waiting.items() if gave_up or scene.ranks[rank].quiet_s >= after_s}
     if not lasting:
         return None, None

@@ -3,6 +3,7 @@
 import signal
 from dataclasses import dataclass, replace
 
+from rankdoctor.match.clues import is_peer_trouble, is_timeout
 from rankdoctor.match.scene import is_needed
 from rankdoctor.match.waits import current_waits
 from rankdoctor.model.evidence import Evidence
@@ -135,10 +136,13 @@ def _waiters_gave_up(earlier: Evidence, now: Evidence, scene: Scene) -> bool:
     """A rank has failed in a wait that never ended, as it does at torch's timeout, and no other failure came first."""
     waits = earlier.stall.waits if earlier.stall else earlier.cycle.waits if earlier.cycle else ()
     failed = {wait.rank: ending for wait in waits if (ending := now.rank(wait.rank).ending) and ending.failed}
-    if not failed:
+    if not failed or all(is_peer_trouble(one.error) and not is_timeout(one.error) for one in failed.values()):
         return False
     # After its timeout NCCL lets a rank go on with garbage, so that it may raise anything.
-    unanswered = {rank for rank, wait in current_waits(scene).items() if wait.needs and rank in failed}
+    places = {(wait.rank, wait.call.stack) for wait in waits if wait.rank in failed}
+    unanswered = {
+        rank for rank, wait in current_waits(scene).items() if wait.needs and (rank, wait.call.stack) in places
+    }
     if any(rank not in unanswered or ending.code == signal.SIGKILL for rank, ending in now.failures()):
         return False
     return bool(unanswered) or not (earlier.stall and earlier.stall.late)

@@ -13,7 +13,7 @@ from rankdoctor.report.notices import say
 class Speaker:
     def __init__(self, report_dir: Path | None, aloud: bool) -> None:
         self._report_dir = report_dir
-        self._aloud = aloud
+        self.aloud = aloud
         self._said: set[Hashable] = set()
         self._written: Report | None = None
 
@@ -23,11 +23,11 @@ class Speaker:
         return not known
 
     def say(self, text: str) -> None:
-        if self._aloud:
+        if self.aloud:
             say(text)
 
     def show(self, what: Report | Finding) -> None:
-        if not self._aloud:
+        if not self.aloud:
             return
         from rankdoctor.report import terminal  # rich is slow to import, and a healthy job never needs it
 

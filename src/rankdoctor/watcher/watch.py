@@ -94,6 +94,10 @@ class Watch:
             self._stopper.sweep(self._rank_pids)
         return self._verdict.finish(exit_code, saw_ranks=bool(self._rank_pids))
 
+    def abandon(self) -> None:
+        """After a failure of our own: tell the other nodes, and hold the launcher no longer."""
+        self._finder.hang_up()
+
     def _add_output(self, evidence: Evidence) -> Evidence:
         from rankdoctor.watcher.output import with_output  # a healthy job never needs the log reader
 
@@ -118,6 +122,9 @@ class Watch:
         if fellowship and fellowship.is_over and attempt and fellowship.is_superseded_by(attempt):
             fellowship = None
         fellowship = self._fellowship = fellowship or self._finder.find(self._clock_s, attempt)
+        # A task leaves the talking to the first task of its node only if they share a verdict.
+        on_its_own = attempt is not None and not (fellowship and fellowship.node.joined)
+        self._verdict.speaker.aloud = self._options.speaks or on_its_own
         if fellowship is None:
             return
         for failed in (False, True):
