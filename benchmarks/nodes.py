@@ -15,14 +15,15 @@ import zlib
 
 import psutil
 
+from rankdoctor.cluster import node as node_module
 from rankdoctor.cluster.answers import pack
 from rankdoctor.cluster.leader import Leader
-from rankdoctor.cluster.local import channel_key
+from rankdoctor.cluster.local import LARGE_JOB, channel_key
 from rankdoctor.cluster.messages import Progress, Stretch
 from rankdoctor.cluster.node import Node
 from rankdoctor.cluster.store_proxy import Store
 from rankdoctor.model.calls import Call
-from rankdoctor.model.snapshot import ChannelId, Definition, GroupId, Made, Members, Snapshot, Track
+from rankdoctor.model.snapshot import ChannelId, GroupId, Made, Members, Snapshot, Track
 from rankdoctor.model.source import Block, Frame
 from rankdoctor.model.waits import LateRank
 from rankdoctor.model.wiring import Layout
@@ -45,7 +46,7 @@ def channel_of(name, members):
 
 
 class SimulatedRanks:
-    """One node of a job with a default group, a group within each node and eight that span all nodes."""
+    """One node of a job with a default group and eight more that span all nodes."""
 
     number = 1
 
@@ -54,28 +55,19 @@ class SimulatedRanks:
         self.culprit, self.clock = culprit, clock
         across = [channel_of(f"{1 + at}", range(at, self.size, RANKS_PER_NODE)) for at in range(RANKS_PER_NODE)]
         self.keys = [channel_key(channel) for channel in (WORLD, *across)]
-        within = channel_of(f"{9 + index}", self.ranks)
-        snapshots = {rank: self.snapshot(rank, within, across[rank % RANKS_PER_NODE]) for rank in self.ranks}
+        snapshots = {rank: self.snapshot(rank) for rank in self.ranks}
         self.prepared = pack(1, f"node{index}", snapshots, (), {})  # real nodes do this side by side
 
-    def snapshot(self, rank, *groups):
-        def track(depth, last):
-            calls = {
-                at: Call("all_reduce", 1, "float32", "SUM", None, 1, stack=STEP, at_ns=at)
-                for at in range(LAST - depth + 1, LAST)
-            }
-            calls[LAST] = last
-            return Track(LAST, LAST, {at: Made(at, call, at, 2) for at, call in calls.items()})
-
-        usual = Call("all_reduce", 1, "float32", "SUM", None, 1, stack=STEP, at_ns=LAST)
-        last = Call("barrier", 0, elements=0, stack=SAVE, at_ns=LAST) if rank == self.culprit else usual
-        tracks = {WORLD: track(9 if rank in (self.ranks[0], self.culprit) else 2, last)}
-        tracks |= {group: track(2, usual) for group in groups}
-        made = {
-            channel.id: Definition(channel.members, Call("new_group", stack=STEP[1:]), False, "done")
-            for channel in tracks
+    def snapshot(self, rank):
+        """As a real node answers a narrow request: the call in question, with its history for one rank of each kind."""
+        first = LAST - 8 if rank in (self.ranks[0], self.culprit) else LAST
+        calls = {
+            at: Call("all_reduce", 1, "float32", "SUM", None, 1, stack=STEP, at_ns=at) for at in range(first, LAST + 1)
         }
-        return Snapshot(rank, "", LateRank(rank, "computing", True, STEP), tracks=tracks, definitions=made)
+        if rank == self.culprit:
+            calls[LAST] = Call("barrier", 0, elements=0, stack=SAVE, at_ns=LAST)
+        track = Track(LAST, LAST, {at: Made(at, call, at, 2) for at, call in calls.items()}, posted=None)
+        return Snapshot(rank, "", LateRank(rank, "computing", True, STEP), tracks={WORLD: track}, last_seen=STEP)
 
     def progress(self, clock_s, delivered):
         fault_s = self.clock.value
@@ -91,6 +83,7 @@ class SimulatedRanks:
         return progress, dict.fromkeys(self.keys, count)
 
     def answer(self, clock_s, ask):
+        assert ask.narrow or self.size <= LARGE_JOB
         return self.prepared
 
 
@@ -102,9 +95,10 @@ class Member:
         self.run(self.node.join())
 
     def run(self, exchange):
-        self.node.clock_s, reply = time.monotonic(), None
+        reply = None
         try:
             while True:
+                self.node.clock_s = time.monotonic()
                 operations = exchange.send(reply)
                 reply = operations and self.store.perform(operations)
                 for (name, argument, *_), result in zip(operations or (), reply or (), strict=False):
@@ -128,9 +122,10 @@ def lead(port, nodes, culprit, clock, traffic):
     member = Member(0, port, traffic)
     member.node.view, leader = view, Leader(member.node, Limits(10, None))
     while True:
+        began = time.monotonic()
         member.run(member.node.report())
         member.run(leader.lead())
-        time.sleep(max(0.02, member.node.clock_s + leader.pause_s - time.monotonic()))
+        time.sleep(max(0.02, began + leader.pause_s - time.monotonic()))
 
 
 def measure(nodes, steady_s):
@@ -190,5 +185,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # Real nodes decode the same outcome side by side; the simulated ones would do it 2,048 times in a row.
+    node_module.decode = functools.lru_cache(maxsize=8)(node_module.decode)
     for count in arguments.nodes:
         measure(count, arguments.steady_seconds)

@@ -1,5 +1,6 @@
 """Packs a node's snapshots for the store. What ranks have in common is sent once, and decoded once."""
 
+import functools
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
@@ -16,6 +17,24 @@ from rankdoctor.model.waits import LateRank
 _T = TypeVar("_T")
 _MOST_DEFINITIONS = 64
 _MOST_CAUGHT = 64
+_MOST_MEMBERS = 1 << 20
+
+
+Runs = tuple[tuple[int, int, int], ...]
+"""A group's members as the arguments of ranges, which keeps a group of thousands to a few bytes."""
+
+
+class _ChannelRow(Struct, array_like=True, frozen=True):
+    id: GroupId
+    members: Runs
+    backend: str
+
+
+class _DefinitionRow(Struct, array_like=True, frozen=True):
+    members: Runs
+    call: Call
+    blocks: bool
+    state: Literal["inside", "done", "failed"]
 
 
 class _MadeRow(Struct, array_like=True, gc=False):
@@ -77,7 +96,7 @@ class _Packer:
         key = value if key is None else key
         if key not in self._numbers:
             self._numbers[key] = len(self.parts)
-            self.parts.append(Raw(msgspec.json.encode(value, enc_hook=tuple)))
+            self.parts.append(Raw(msgspec.json.encode(value)))
         return self._numbers[key]
 
     def made(self, made: Made) -> _MadeRow:
@@ -86,7 +105,7 @@ class _Packer:
 
     def track(self, channel: ChannelId, track: Track) -> _TrackRow:
         return _TrackRow(
-            self.part(channel),
+            self.part(_ChannelRow(channel.id, _runs(channel.members), channel.backend)),
             track.count,
             track.settled,
             [self.made(made) for made in track.calls.values()],
@@ -115,10 +134,7 @@ class _Packer:
             snapshot.threads,
             snapshot.trusted,
             [self.track(channel, track) for channel, track in snapshot.tracks.items()],
-            [
-                (group, self.part(replace(one, call=_with(one.call, at_ns=0))), one.call.at_ns)
-                for group, one in definitions
-            ],
+            [(group, self.part(_definition_row(one)), one.call.at_ns) for group, one in definitions],
             list(snapshot.destroyed.items())[-_MOST_DEFINITIONS:],
             snapshot.ending,
             snapshot.caught[-_MOST_CAUGHT:],
@@ -147,7 +163,7 @@ class Unpacker:
         self._parts, self._shift_ns = [bytes(part) for part in answer.parts], shift_ns
         try:
             return {row.rank: self._rank(row, answer.host) for row in answer.rows}
-        except (ValueError, IndexError):
+        except (ValueError, IndexError, OverflowError):
             return {}
 
     def _part(self, number: int, kind: Any) -> Any:
@@ -155,10 +171,10 @@ class Unpacker:
         value = self._decoded.get(text)
         if value is None:
             value = msgspec.json.decode(text, type=kind)
-            if kind is ChannelId:
-                value = value._replace(members=Members(value.members))
-            elif kind is Definition:
-                value = replace(value, members=Members(value.members))
+            if kind is _ChannelRow:
+                value = ChannelId(value.id, _members(value.members), value.backend)
+            elif kind is _DefinitionRow:
+                value = Definition(_members(value.members), value.call, value.blocks, value.state)
             self._decoded[text] = value
         return value
 
@@ -181,7 +197,7 @@ class Unpacker:
         )
 
     def _definition(self, number: int, at_ns: int) -> Definition:
-        definition: Definition = self._part(number, Definition)
+        definition: Definition = self._part(number, _DefinitionRow)
         if definition.state == "done":
             return definition
         return replace(definition, call=_with(definition.call, at_ns=at_ns + self._shift_ns))
@@ -198,7 +214,7 @@ class Unpacker:
             row.still_s,
             row.threads,
             row.trusted,
-            {self._part(track.channel, ChannelId): self._track(track) for track in row.tracks},
+            {self._part(track.channel, _ChannelRow): self._track(track) for track in row.tracks},
             {group: self._definition(number, at_ns) for group, number, at_ns in row.definitions},
             {group: self._shifted(ending) for group, ending in row.destroyed},
             self._shifted(row.ending) if row.ending else None,
@@ -206,6 +222,31 @@ class Unpacker:
             row.short_backward,
             self._part(row.last_seen, Stack),
         )
+
+
+def _definition_row(definition: Definition) -> _DefinitionRow:
+    call = _with(definition.call, at_ns=0)
+    return _DefinitionRow(_runs(definition.members), call, definition.blocks, definition.state)
+
+
+@functools.lru_cache(maxsize=1024)
+def _runs(members: tuple[int, ...]) -> Runs:
+    runs: list[tuple[int, int, int]] = []
+    start = 0
+    while start < len(members):
+        end, step = start + 1, members[start + 1] - members[start] if start + 1 < len(members) else 1
+        while end < len(members) and members[end] - members[end - 1] == step:
+            end += 1
+        runs.append((members[start], members[end - 1] + step, step))
+        start = end
+    return tuple(runs)
+
+
+def _members(runs: Runs) -> Members:
+    ranges = [range(*run) for run in runs]
+    if sum(map(len, ranges)) > _MOST_MEMBERS:
+        raise ValueError("too many members")
+    return Members(rank for one in ranges for rank in one)
 
 
 def _with(value: _T, **changes: Any) -> _T:

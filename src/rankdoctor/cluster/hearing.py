@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from rankdoctor.cluster.local import channel_key
+from rankdoctor.cluster.local import LARGE_JOB, channel_key
 from rankdoctor.cluster.messages import Ask, Progress, Stretch, inflate
 from rankdoctor.match.scene import weigh
 from rankdoctor.model.calls import Crossing
@@ -108,6 +108,9 @@ class Hearing:
 
     def ask(self, number: int, final: bool) -> Ask:
         self._asked = self._signs()
+        if self._suspects and self.size > LARGE_JOB and not final and not self._asked[0]:
+            firsts = {key: [min(positions)] for key, positions in self._suspects.items()}
+            return Ask(number, SHALLOW, firsts, firsts, narrow=True)
         frontiers: dict[str, set[int]] = {}
         for progress in self.nodes.values():
             for key, stretch in progress.stretches.items():

@@ -170,6 +170,8 @@ class Leader:
             )
         finally:
             gc.enable()
+        if ask.narrow and not (evidence.divergence and evidence.divergence.proven):
+            return
         self._at_signal = (self._at_signal or court.at_signal(evidence, self._signal())) if self._signal() else None
         codes = [peer.digest.exit_code for peer in peers.values()]
         if not ask.final:
@@ -186,7 +188,7 @@ class Leader:
             )
         # Once this node has gone, nothing could tell the others to stop.
         failed = any(finding.severity == "error" for finding in self._ruling.findings)
-        self._ruling = replace(self._ruling, stop=failed, waiting=tuple(sorted(court.ruling.waiting)))
+        self._ruling = replace(self._ruling, stop=failed)
 
     def _gather(self, hearing: Hearing, packed: dict[str, bytes]) -> tuple[Scene, tuple[str, ...]]:
         ranks: dict[int, Snapshot] = {}

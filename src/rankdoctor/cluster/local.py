@@ -13,7 +13,7 @@ from rankdoctor.model.snapshot import ChannelId, Snapshot
 from rankdoctor.watcher.attempt import Attempt
 from rankdoctor.watcher.judge import HISTORY, SHALLOW
 
-_LARGE_JOB = 512
+LARGE_JOB = 512
 _SHORT_HISTORY = 8
 
 
@@ -32,6 +32,15 @@ class View(Protocol):
 def channel_key(channel: ChannelId) -> str:
     text = repr((*channel.id, channel.backend, *channel.members)).encode()
     return f"{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
+
+
+def narrowed(snapshot: Snapshot, ask: Ask) -> Snapshot:
+    tracks = {}
+    for channel, track in snapshot.tracks.items():
+        if positions := ask.focus.get(channel_key(channel)):
+            calls = {position: track.calls[position] for position in positions if position in track.calls}
+            tracks[channel] = replace(track, calls=calls, transfers=(), posted=None)
+    return replace(snapshot, tracks=tracks, definitions={})
 
 
 class LocalView:
@@ -75,6 +84,8 @@ class LocalView:
         }
         depth = ask.depth if attempt.can_hide_a_cycle() else SHALLOW
         ranks = dict(attempt.scene(clock_s, focus, depth, ask.final).ranks)
+        if ask.narrow:
+            ranks = {rank: narrowed(snapshot, ask) for rank, snapshot in ranks.items()}
         for identity in attempt.channels:
             for position in ask.history.get(channel_key(identity), ()):
                 self._add_history(ranks, identity, position)
@@ -84,7 +95,7 @@ class LocalView:
 
     def _add_history(self, ranks: dict[int, Snapshot], identity: ChannelId, position: int) -> None:
         """For one rank of each kind, since ranks that came by the same path have the same history."""
-        length = HISTORY if self.attempt.size <= _LARGE_JOB else _SHORT_HISTORY
+        length = HISTORY if self.attempt.size <= LARGE_JOB else _SHORT_HISTORY
         paths = set()
         for rank, snapshot in sorted(ranks.items()):
             track = snapshot.tracks.get(identity)

@@ -91,6 +91,8 @@ class Ask(Struct, omit_defaults=True):
     history: dict[str, list[int]] = {}
     """Positions for which the calls that led up to them are wanted too."""
     final: bool = False
+    narrow: bool = False
+    """Only the calls in `focus` are wanted: enough to confirm a divergence, and far less to read in a large job."""
 
 
 def encode(message: object) -> bytes:

@@ -20,6 +20,8 @@ LINK_NAME = "link"
 LARGEST_VALUE = 8 << 20
 _TIMEOUT_S = 10
 _CONNECT_S = 3
+_HANDSHAKE_S = 15
+"""Both ends look up the other's name, which takes seconds where DNS is slow."""
 _KEYS_PER_GET = 512
 
 Operation = tuple[Any, ...]
@@ -55,7 +57,7 @@ class Store:
             reasons = {errno.ECONNREFUSED: "refused", errno.EHOSTUNREACH: "no-route", errno.ENETUNREACH: "no-route"}
             raise Unreachable(reasons.get(error.errno or 0, "silent")) from error
         try:
-            client = TCPStore(host, port, timeout=timedelta(seconds=_CONNECT_S), wait_for_workers=False)
+            client = TCPStore(host, port, timeout=timedelta(seconds=_HANDSHAKE_S), wait_for_workers=False)
         except Exception as error:
             raise Unreachable("not-a-store") from error
         client.set_timeout(timedelta(seconds=_TIMEOUT_S))

@@ -50,8 +50,8 @@ def telling_exceptions(scene: Scene, divergence: Divergence) -> dict[int, Raised
     sides = [*map(set, divergence.sides), set(divergence.left)]
     counts: Counter[int] = Counter()
     latest = {}
-    for rank in (*calls, *divergence.left):
-        others = [call.stack for side in divergence.sides for call in list(side.values())[:1]]
+    others = [next(iter(side.values())).stack for side in divergence.sides]
+    for rank in (rank for rank in (*calls, *divergence.left) if scene.ranks[rank].caught):
         previous = max((call.at_ns for call in divergence.before.get(rank, ())), default=0)
         for one in scene.ranks[rank].caught:
             if is_peer_trouble(one.error) or (rank in calls and one.error.at_ns > calls[rank].at_ns):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 
 from rankdoctor.model.calls import UNKNOWN_OP, Aspect, Call, Divergence, Group
 
@@ -11,13 +12,14 @@ _FIELDS: tuple[tuple[Aspect, str], ...] = (
     ("dtype", "dtype"),
     ("size", "size"),
 )
+_compared = attrgetter("op", "via", *(name for _, name in _FIELDS))
 _FLAG_TYPES = {"bool", "uint8", "int8"}
 """Copying between these keeps the values that scripts put in them."""
 
 
 def difference(one: Call, other: Call) -> Aspect | None:
     """The first respect in which two calls cannot be parts of the same collective."""
-    if UNKNOWN_OP in (one.op, other.op):
+    if UNKNOWN_OP in (one.op, other.op) or _compared(one) == _compared(other):
         return None
     if one.op != other.op:
         return "operation"
@@ -44,6 +46,8 @@ def outvoted(sides: Sequence[Collection[int]]) -> tuple[int, ...]:
 
 def compare(group: Group, position: int, calls: Mapping[int, Call], left: Collection[int] = ()) -> Divergence | None:
     """Judge one position. `left` are the members known never to make this call; other absent ones may be late."""
+    if not left and len(set(map(_compared, calls.values()))) <= 1:
+        return None
     known = {rank: call for rank, call in calls.items() if call.op != UNKNOWN_OP} or dict(calls)
     if known and next(iter(known.values())).op in ("gather", "scatter"):
         known = _without_sizes_if_uneven(known)
@@ -59,7 +63,8 @@ def compare(group: Group, position: int, calls: Mapping[int, Call], left: Collec
     sides.sort(key=lambda side: (-len(side), min(side)))
     firsts = [next(iter(side.values())) for side in sides]
     aspect = difference(firsts[0], firsts[1]) if len(sides) > 1 else None
-    unseen = tuple(rank for rank in group.members if rank not in known and rank not in left)
+    seen = {*known, *left}
+    unseen = tuple(rank for rank in group.members if rank not in seen)
     return Divergence(
         group, position, aspect or "missing", tuple(sides), tuple(sorted(left)), unseen, outvoted([*sides, left])
     )

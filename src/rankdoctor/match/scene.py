@@ -50,7 +50,8 @@ def weigh(scene: Scene, stall_after_s: float, crossings: tuple[Crossing, ...] = 
 def is_needed(scene: Scene, ranks: set[int]) -> bool:
     """Some running rank is in a call that one of `ranks` has not joined, or is still inside with it."""
     waits = [wait for rank, wait in current_waits(scene).items() if not scene.ranks[rank].ending]
-    return any(ranks.intersection(wait.needs or wait.group.members) for wait in waits)
+    awaited = {id(needs): needs for wait in waits if (needs := wait.needs or wait.group.members)}  # mostly shared
+    return any(not ranks.isdisjoint(needs) for needs in awaited.values())
 
 
 def _marked(snapshot: Snapshot, wait: Wait | None) -> Ending:
@@ -129,7 +130,7 @@ def _lasting_waits(scene: Scene, waits: Mapping[int, Wait], after_s: float) -> t
     if not lasting:
         return None, None
     seconds = max(_waited_s(scene.ranks[rank], wait) for rank, wait in lasting.items())
-    needed = {rank for needs in {wait.needs for wait in waiting.values()} for rank in needs}
+    needed = {rank for needs in {id(wait.needs): wait.needs for wait in waiting.values()}.values() for rank in needs}
     members = {rank for group in {wait.group for wait in lasting.values()} for rank in group.members}
     stopped = {rank for rank in members if rank in scene.ranks and scene.ranks[rank].now.activity == "stopped"}
     late = sorted(rank for rank in (needed | stopped) - waiting.keys() if not _finished(scene, rank))
@@ -137,7 +138,7 @@ def _lasting_waits(scene: Scene, waits: Mapping[int, Wait], after_s: float) -> t
         return Cycle(ring, _doubt(scene, ring)), None
     if not late and (gave_up or len(lasting) < len(waiting) or needed):
         return None, None
-    ordered = sorted(waiting.values(), key=lambda wait: (not wait.needs or set(late).isdisjoint(wait.needs), wait.rank))
+    ordered = sorted(waiting.values(), key=lambda wait: (not wait.needs or late[:1] != [*wait.needs[:1]], wait.rank))
     return None, Stall(tuple(scene.ranks[rank].now for rank in late), tuple(ordered), seconds, fatal=gave_up)
 
 

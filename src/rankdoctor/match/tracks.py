@@ -6,6 +6,7 @@ from dataclasses import replace
 from rankdoctor.match.collectives import compare
 from rankdoctor.model.calls import Call, Divergence
 from rankdoctor.model.snapshot import ChannelId, Made, Route, Scene, Track
+from rankdoctor.model.source import Stack
 from rankdoctor.model.wiring import SharedGpu
 
 _WIDTHS = {"64": 8, "32": 4, "16": 2, "128": 16}
@@ -22,15 +23,12 @@ def find_divergence(scene: Scene) -> Divergence | None:
 
 
 def find_shared_gpu(scene: Scene) -> SharedGpu | None:
-    for tracks in by_channel(scene).values():
-        users: dict[str, list[int]] = {}
-        for rank, track in sorted(tracks.items()):
+    users: dict[tuple[str, ChannelId], dict[int, Stack]] = {}
+    for rank, snapshot in scene.ranks.items():
+        for channel, track in snapshot.tracks.items():
             if track.gpu:
-                users.setdefault(track.gpu, []).append(rank)
-        for gpu, ranks in users.items():
-            if len(ranks) > 1:
-                return SharedGpu(gpu, {rank: tracks[rank].first_stack for rank in ranks})
-    return None
+                users.setdefault((track.gpu, channel), {})[rank] = track.first_stack
+    return next((SharedGpu(gpu, stacks) for (gpu, _), stacks in users.items() if len(stacks) > 1), None)
 
 
 def began_ns(divergence: Divergence) -> int:
@@ -49,7 +47,8 @@ def by_channel(scene: Scene) -> dict[ChannelId, dict[int, Track]]:
 
 def _in_collectives(scene: Scene, channel: ChannelId, tracks: dict[int, Track]) -> Divergence | None:
     group = channel.group(scene.size)
-    gone = {rank: tracks.get(rank, Track()).count for rank in group.members if scene.has_left(rank, channel.id)}
+    leavers = [rank for rank in group.members if (one := scene.ranks.get(rank)) and (one.ending or one.destroyed)]
+    gone = {rank: tracks.get(rank, Track()).count for rank in leavers if scene.has_left(rank, channel.id)}
     for position in sorted({position for track in tracks.values() for position in track.calls}):
         made = {
             rank: track.calls[position]

@@ -168,7 +168,7 @@ class _Replay:
         if key not in self._missing_now:  # shared by all members, which keeps a large group linear
             self._missing_now[key] = tuple(rank for rank in members if not self._joins(rank, node))
         missing = self._missing_now[key]
-        if node.rank in missing:
+        if missing and not self._joins(node.rank, node):
             missing = tuple(rank for rank in missing if rank != node.rank)
         call = node.made.call
         if not self._proving or call.op in _SETUP_OPS:

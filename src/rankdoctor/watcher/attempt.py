@@ -146,6 +146,18 @@ class Attempt:
         processes = [member.process for member in self.members.values()]
         return sum(len(one.events.keys() - {"left"}) + one.dead_ns + (one.exit_code or 0) for one in processes)
 
+    def held_processes(self) -> list[Process]:
+        """The ranks that are inside a call, or that may be waiting for NCCL somewhere else."""
+        held = []
+        for rank, member in self.members.items():
+            channels = [channel for channel in self.channels.values() if rank in channel.members]
+            on_nccl = any(channel.id.backend == "nccl" for channel in channels)
+            in_setup = any(definition["state"] == "inside" for definition in member.definitions.values())
+            is_awake = member.process.activity(member.process.position().stack) != "sleeping"
+            if in_setup or any(channel.holds(rank) for channel in channels) or (on_nccl and is_awake):
+                held.append(member.process)
+        return held
+
     def ended_well(self) -> bool:
         return all("end" in one.process.events and not one.process.exit_code for one in self.members.values())
 

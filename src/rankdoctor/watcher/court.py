@@ -30,8 +30,6 @@ class Limits:
 class Ruling:
     evidence: Evidence
     stop: bool = False
-    waiting: frozenset[int] = frozenset()
-    """With `stop`: the ranks that are in a call."""
 
 
 def is_proof(evidence: Evidence) -> bool:
@@ -70,7 +68,7 @@ class Court:
         if is_proof(evidence):
             self._proof_since_s = clock_s if self._proof_since_s is None else self._proof_since_s
             if final or clock_s - self._proof_since_s >= max(self._reread_s, _time_to_settle(scene, evidence)):
-                self.ruling, self.closed = Ruling(evidence, True, frozenset(current_waits(scene))), True
+                self.ruling, self.closed = Ruling(evidence, True), True
             return
         self._proof_since_s = None
         if (earlier.stall or earlier.cycle) and _waiters_gave_up(earlier, evidence, scene):
@@ -78,9 +76,9 @@ class Court:
         elif failures:
             self._failed_since_s = clock_s if self._failed_since_s is None else self._failed_since_s
             overdue = clock_s - self._failed_since_s >= _LAUNCHER_S and is_needed(scene, failures)
-            self.ruling, self.closed = Ruling(evidence, overdue, frozenset(current_waits(scene))), overdue
+            self.ruling, self.closed = Ruling(evidence, overdue), overdue
         elif self._has_timed_out(scene, evidence):
-            self.ruling, self.closed = Ruling(_fatal(evidence, evidence), True, frozenset(current_waits(scene))), True
+            self.ruling, self.closed = Ruling(_fatal(evidence, evidence), True), True
         elif not any(evidence.failures()):
             self.ruling, self.closed = Ruling(evidence), bool(evidence.stall and evidence.stall.fatal)
 

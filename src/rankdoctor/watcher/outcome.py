@@ -23,21 +23,19 @@ class Outcome:
     wait: int = 0
     """Names the place of a wait that may yet end: who is late, and where the others are. 0 if there is none."""
     stop: bool = False
-    waiting: tuple[int, ...] = ()
-    """With `stop`: the ranks that are in a call."""
 
 
-def outcome_of(evidence: Evidence, stop: bool = False, waiting: tuple[int, ...] = ()) -> Outcome:
+def outcome_of(evidence: Evidence, stop: bool = False) -> Outcome:
     plain = replace(evidence, ranks={}, gaps=()) == _NOTHING and not any(evidence.failures())
     findings = () if plain else diagnose(evidence)
     gaps = evidence.gaps if findings else (*_lost_peers(evidence), *evidence.gaps)
-    return Outcome(findings, gaps, _wait_place(evidence), stop, waiting)
+    return Outcome(findings, gaps, _wait_place(evidence), stop)
 
 
 def ongoing(court: Court, add_output: AddOutput) -> Outcome:
     ruling = court.ruling
     evidence = add_output(ruling.evidence) if any(ruling.evidence.failures()) else ruling.evidence
-    return outcome_of(evidence, ruling.stop, tuple(sorted(ruling.waiting)))
+    return outcome_of(evidence, ruling.stop)
 
 
 def concluded(court: Court, exit_code: int | None, add_output: AddOutput) -> Outcome:

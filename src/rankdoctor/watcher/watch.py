@@ -184,8 +184,7 @@ class Watch:
         self._verdict.update(case, outcome, announce=case.attempt.alive and not case.stopped)
         if case.stopped:
             self._verdict.speaker.say(f"stopping the job: {outcome.findings[0].summary}")
-            blocked = [process for rank, process in case.processes.items() if rank in outcome.waiting]
-            self._stopper.stop(case.processes.values(), blocked)
+            self._stopper.stop(case.processes.values(), case.attempt.held_processes())
 
 
 def _is_retry(attempt: Attempt, earlier: Attempt) -> bool:
