@@ -235,3 +235,10 @@ def suppresses_an_unrelated_error(rank, size):
         dist.all_reduce(ones(1))
     except KeyboardInterrupt:
         pass
+
+
+def constant_loss(rank, size):
+    model = ddp()
+    for step in range(5):
+        loss = model(batch()).sum()
+        (ones(()).requires_grad_() if (rank, step) == (1, 3) else loss).backward()

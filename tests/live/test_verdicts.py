@@ -43,6 +43,7 @@ FAULTS = [
     ("mismatches.message_too_large", 2, "shape-mismatch", [], ["ones(64)", "ones(4)"], "64 elements"),
     ("mismatches.group_made_by_members_only", 4, MISMATCH, [3], ["everyone = ", "if rank < 3:"], "members or not"),
     ("mismatches.most_ranks_skip_backward", 3, "uneven-inputs", [1, 2], ["continue"], "multiply its loss by 0"),
+    ("mismatches.constant_loss", 3, "uneven-inputs", [1], ["for step in"], "replacing it with a constant"),
     ("mismatches.suppresses_an_unrelated_error", 3, MISMATCH, [0], ["if rank == 0:"], "out of the branch"),
     ("endings.loses_its_own_connection", 2, "rank-exception", [1], ["raise ConnectionResetError"], "reset by peer"),
     ("endings.raises", 3, "rank-exception", [1], ["1 / ("], "ZeroDivisionError"),

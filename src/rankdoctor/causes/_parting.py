@@ -9,6 +9,7 @@ from rankdoctor.model.calls import Divergence
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import Location
 from rankdoctor.model.source import Block, Stack
+from rankdoctor.model.text import name_ranks
 
 Kind = Literal["exception", "unused", "exited", "model", "shape", "uneven", "order"]
 
@@ -41,7 +42,10 @@ class Fork:
             note = "the ranks part here" if self.block.by_rank else "the ranks may part here"
             return Location(self.file, self.block.line, who, self.block.code, note)
         if kind == "loop":
-            return Location(self.file, self.block.line, self.reached_by, self.block.code, "still in this loop")
+            both = tuple(sorted(self.reached_by + self.missed_by))
+            return Location(
+                self.file, self.block.line, both, self.block.code, f"runs longer on {name_ranks(self.reached_by)}"
+            )
         note = "can swallow an error and skip the call" if kind == "try" else "can jump over the call"
         return Location(self.file, self.block.line, self.missed_by, self.block.code, note)
 

@@ -43,7 +43,8 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
             f"all skip together. Otherwise the ranks have different amounts of data: {remedy}."
         )
     culprits = divergence.culprits
-    if stepping.via == "ddp-gradients" and past and stepping.step and (past.step or 0) >= stepping.step:
+    beyond = past or evidence.rank(loop.missed_by[0]).ending
+    if stepping.via == "ddp-gradients" and beyond and stepping.step and (beyond.step or 0) >= stepping.step:
         # They ran the forward of this step, so they had its data.
         culprits = loop.missed_by
         summary = f"{name_ranks(culprits)} ran a forward whose backward reduced no gradients, so {summary}"

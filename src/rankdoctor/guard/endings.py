@@ -119,7 +119,8 @@ def _note_end() -> None:
         return
     for action in before_end:
         action()
-    recorder.emit("end", error=errors.describe(uncaught) if isinstance(uncaught, BaseException) else None)
+    error = errors.describe(uncaught) if isinstance(uncaught, BaseException) else None
+    recorder.emit("end", error=error, step=recorder.step_bits >> 32)
     recorder.stop()
     if isinstance(uncaught, Exception):
         hold.wait(names.failure_hold_path(recorder.folder), _LONGEST_HOLD_S)

@@ -236,7 +236,7 @@ def _enter_destroy(arguments: dict[str, Any]) -> None:
             channel.catch_up()
             channel.close()
     identity = next(iter(leaving.values())).identity
-    recorder.emit("left", site=sites.here(), everything=everything, **identity)
+    recorder.emit("left", site=sites.here(), everything=everything, step=recorder.step_bits >> 32, **identity)
 
 
 def _channels() -> list[Channel]:

@@ -39,6 +39,8 @@ class Ending:
     """The collective that it was in."""
     knock_on: bool = False
     """Something else went wrong first."""
+    step: int | None = None
+    """How many DDP training forwards a rank that finished had begun."""
     at_ns: int = 0
     quote: Quote | None = None
 

@@ -207,7 +207,9 @@ class Attempt:
             if self.ambiguous
             else {group: self._definition(one) for group, one in member.definitions.items()},
             destroyed={
-                group: Ending("finished", stack=sites.stack(event["site"]), exact=True, at_ns=event["at"])
+                group: Ending(
+                    "finished", stack=sites.stack(event["site"]), exact=True, step=event["step"], at_ns=event["at"]
+                )
                 for group, event in member.destroyed.items()
             },
             ending=ending,

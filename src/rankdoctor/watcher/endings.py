@@ -49,7 +49,7 @@ def _own_ending(process: Process, sites: Sites, last_seen: Stack, final: bool) -
     if end:
         left = events.get("left")
         stack = sites.stack(left["site"]) if left else last_seen
-        return Ending("finished", stack=stack, exact=bool(left), at_ns=(left or end)["at"])
+        return Ending("finished", stack=stack, exact=bool(left), step=end["step"], at_ns=(left or end)["at"])
     if not process.alive and (final or time.monotonic_ns() - process.dead_ns > _STATUS_DELAY_NS):
         return Ending("vanished", stack=last_seen, at_ns=process.dead_ns)
     return None
