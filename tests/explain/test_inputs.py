@@ -63,7 +63,7 @@ def test_standard_input(pack):
         (b"", "is empty"),
         (b" \n\n", "is empty"),
         (bytes(range(256)) * 9, "is binary"),
-        (gzip.compress(b"job.log".ljust(257) + b"ustar"), "unpack an archive"),
+        (gzip.compress(b"job.log".ljust(257) + b"ustar", mtime=0), "unpack an archive"),
         (b"\x1f\x8bno gzip here", "could not be read"),
     ],
 )
