@@ -106,6 +106,21 @@ def test_a_stall_under_watch(hosts):
     assert "Event().wait()" in finding["locations"][0]["code"]
 
 
+def test_a_failure_after_the_leader_has_finished_is_still_named(hosts, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os, time, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "time.sleep(2)\n"
+        "dist.barrier()\n"
+        "while dist.get_rank() and not os.path.exists('code0'):\n"
+        "    time.sleep(0.1)\n"
+        "assert dist.get_rank() == 0\n"
+    )
+    hosts.run(watch(one_rank_each("").replace(HARNESS, "train.py")))
+    assert hosts.codes == [0, 1]
+    assert [(found["cause"], found["ranks"]) for found in hosts.report(1)["findings"]] == [("rank-exception", [1])]
+
+
 def test_old_records_are_not_held_against_a_restart(hosts, tmp_path):
     (tmp_path / "train.py").write_text(
         "import os, torch, torch.distributed as dist\n"
@@ -147,7 +162,7 @@ def test_two_nodes_with_one_node_rank(hosts):
     hosts.run(run(STATIC.replace('"$HOST_INDEX"', "0"), HARNESS, "healthy.ddp_features"))
     finding = hosts.common_finding()
     assert (finding["cause"], finding["summary"]) == ("world-size-mismatch", "host0 and host1 each take node rank 0")
-    assert 0 not in hosts.codes
+    assert hosts.codes == [1, 1]
 
 
 def test_a_late_node_gets_a_notice_and_the_job_runs(hosts):

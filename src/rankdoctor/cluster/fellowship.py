@@ -39,6 +39,8 @@ class Fellowship:
         self._limits = limits
         self._leader: Leader | None = None
         self._closing_s: float | None = None
+        self._closed_in_time = False
+        """The leader had not yet concluded when this node's command ended, so its conclusion covers this node."""
         self._contact = Outcome()
         hold = names.launcher_hold_path if layout.most_nodes else names.failure_hold_path
         self._hold = Path(hold(folder))
@@ -63,7 +65,7 @@ class Fellowship:
     def last_word(self, exit_code: int | None) -> Outcome | None:
         """The outcome to end an attempt with, or None if this node must judge by its own ranks."""
         outcome = self.node.outcome
-        if outcome and (self.node.has_final_outcome or _has_error(outcome)):
+        if outcome and ((self.node.has_final_outcome and self._closed_in_time) or _has_error(outcome)):
             return outcome
         if outcome and outcome.wait and exit_code:  # the ranks were ended, or gave up, during the wait
             return replace(outcome, findings=tuple(replace(one, severity="error") for one in outcome.findings))
@@ -105,6 +107,7 @@ class Fellowship:
         """This node's command has ended. Keep ticking until `is_over`."""
         if self._closing_s is None:
             self.node.exit_code, self._closing_s = exit_code, self.node.clock_s
+            self._closed_in_time = not self.node.board.final
 
     def _patience_s(self) -> float:
         return _LINGER_S["failed" if self.node.exit_code else "ok"] + 8 * self.node.board.period_s

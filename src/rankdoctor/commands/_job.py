@@ -107,7 +107,7 @@ def _supervise(child: Child, folder: str | None, options: Options, streams: dict
                 safely(lambda watch, number=number: watch.interrupted(number))  # type: ignore[misc]
             if pass_on:
                 child.send(number)
-    code = child.exit_code
+    code = 1 if child.exit_code and safely(lambda watch: watch.has_ended_launcher) else child.exit_code
     if folder and os.path.exists(names.refusal_path(folder)):
         return code
     report = safely(lambda watch: watch.finish(code))

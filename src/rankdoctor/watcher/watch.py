@@ -52,7 +52,7 @@ class Watch:
         self._signal = 0
         self._signalled_s = 0.0
         self._ends_launcher = False
-        self._has_ended_launcher = False
+        self.has_ended_launcher = False
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -139,8 +139,8 @@ class Watch:
         if outcome and outcome.stop and idle and self._options.on_fault == "stop" and self._child.is_our_launcher:
             self._ends_launcher = True
             fellowship.close(1)
-        if self._ends_launcher and fellowship.is_over and not self._has_ended_launcher:
-            self._has_ended_launcher = True
+        if self._ends_launcher and fellowship.is_over and not self.has_ended_launcher:
+            self.has_ended_launcher = True
             self._child.send(signal.SIGTERM)
 
     def _advance(self, case: Case) -> None:
