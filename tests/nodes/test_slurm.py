@@ -15,6 +15,7 @@ rank, size = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
 dist.init_process_group("gloo", "env://" if "RANK" in os.environ else "tcp://node1:23456", rank=rank, world_size=size)
 dist.barrier()
 if sys.argv[1] == "raise" and rank == 0:
+    time.sleep(1)
     raise KeyError("lr")
 if sys.argv[1] == "wait":
     open(f"ready{rank}", "w").close()

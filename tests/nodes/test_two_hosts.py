@@ -94,6 +94,12 @@ def test_the_stores_host_fails_first(hosts):
     assert (finding["cause"], finding["ranks"], finding["hosts"]) == ("rank-signal", [0], ["host0"])
 
 
+def test_a_node_that_has_finished_does_not_wait_for_one_that_failed(hosts, tmp_path):
+    (tmp_path / "train.py").write_text("import os, time\nif os.environ['RANK'] == '1':\n    time.sleep(2)\n    1 / 0\n")
+    hosts.run(run(f"{STATIC} --nproc-per-node 1", "train.py"))
+    assert (hosts.common_finding()["ranks"], hosts.codes) == ([1], [1, 1])
+
+
 def test_a_cycle_under_watch(hosts):
     hosts.run(watch(one_rank_each("mismatches.ring_receives_first")))
     assert "wait for each other" in hosts.common_finding()["summary"]

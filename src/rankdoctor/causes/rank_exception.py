@@ -28,7 +28,10 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
             alike.setdefault((ending.error.type, place_of(ending.error.stack)), {})[rank] = ending.error
     for errors in alike.values():
         yield _uncaught(
-            errors, everywhere=len(errors) == len(evidence.ranks) and not (evidence.saved and len(errors) == 1)
+            errors,
+            everywhere=len(errors) == len(evidence.ranks)
+            and not evidence.gaps
+            and not (evidence.saved and len(errors) == 1),
         )
     unplaced = [ending.error for ending in evidence.unplaced if ending.error and not ending.knock_on]
     if unplaced and not alike:

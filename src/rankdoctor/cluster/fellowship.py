@@ -44,6 +44,8 @@ class Fellowship:
         self._contact = Outcome()
         hold = names.launcher_hold_path if layout.most_nodes else names.failure_hold_path
         self._hold = Path(hold(folder))
+        if not layout.hosts_store:
+            self._hold.unlink(missing_ok=True)
         self._exchange = self._take_part()
 
     @property

@@ -60,7 +60,7 @@ class Leader:
     def is_heard(self) -> bool:
         """Every node that can still listen has the latest outcome."""
         peers = [peer for peer in self._peers.values() if not peer.digest.gone and not self._is_silent(peer)]
-        return all(peer.digest.heard == self.board.outcome for peer in peers)
+        return not self._awaits_nodes() and all(peer.digest.heard == self.board.outcome for peer in peers)
 
     @property
     def pause_s(self) -> float:
@@ -122,7 +122,13 @@ class Leader:
     def _is_silent(self, peer: _Peer) -> bool:
         return self._node.clock_s - peer.heard_s > _SILENCE_S + 4 * self.board.period_s
 
+    def _awaits_nodes(self) -> bool:
+        """Some ranks belong to no node that has reported yet, as in the first moments under `watch`."""
+        return not self.must_conclude and self._hearing is not None and len(self._hearing.ranks) < self._hearing.size
+
     def _is_over(self) -> bool:
+        if self._awaits_nodes():
+            return False
         if self.must_conclude or all(peer.has_ended or self._is_silent(peer) for peer in self._peers.values()):
             return True
         # A launcher whose ranks have finished would wait for minutes at torchrun's exit barrier for one that failed.

@@ -7,6 +7,7 @@ import socket
 import subprocess
 from collections.abc import Generator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from rankdoctor.cluster import store_proxy
@@ -46,6 +47,7 @@ class Link:
         options: dict[str, Any] = {"stdin": nowhere, "stdout": nowhere, "stderr": nowhere, "start_new_session": True}
         self._started = subprocess.Popen(command, env=environment, **options)
         self._pid = self._started.pid
+        Path(names.failure_hold_path(self._folder)).touch()  # until it is known that this node does not host the store
 
     def is_open(self) -> bool:
         if self._proxy is None:

@@ -140,8 +140,9 @@ class Watch:
             self._ends_launcher = True
             fellowship.close(1)
         if self._ends_launcher and fellowship.is_over and not self.has_ended_launcher:
+            # It has no rank left to look after, and inside a wait on the store it could not act on SIGTERM.
             self.has_ended_launcher = True
-            self._child.send(signal.SIGTERM)
+            self._child.send(signal.SIGKILL)
 
     def _advance(self, case: Case) -> None:
         processes = list(case.processes.values())
