@@ -13,6 +13,7 @@ from rankdoctor.cluster.local import LocalView
 from rankdoctor.cluster.messages import Board, encode
 from rankdoctor.cluster.node import Node, StoreLost, results
 from rankdoctor.cluster.outcomes import wiring_outcome, with_losses
+from rankdoctor.model.report import has_error
 from rankdoctor.model.snapshot import Scene
 from rankdoctor.model.wiring import Contact, Layout, LostNode, Wiring
 from rankdoctor.watcher.attempt import Attempt
@@ -164,7 +165,7 @@ def layout_of(attempt: Attempt) -> Layout | None:
 
 
 def _has_error(outcome: Outcome | None) -> bool:
-    return outcome is not None and any(finding.severity == "error" for finding in outcome.findings)
+    return outcome is not None and has_error(outcome.findings)
 
 
 def _contact(node: Node, seconds: float) -> Contact:

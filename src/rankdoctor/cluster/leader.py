@@ -11,6 +11,7 @@ from rankdoctor.cluster.messages import Ask, Board, Digest, decode, encode
 from rankdoctor.cluster.node import Node, Step, results
 from rankdoctor.cluster.outcomes import wiring_outcome, with_losses
 from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.report import has_error
 from rankdoctor.model.snapshot import Scene, Snapshot
 from rankdoctor.model.text import name_ranks
 from rankdoctor.model.wiring import LostNode, Wiring
@@ -193,7 +194,7 @@ class Leader:
                 concluded(court, exit_code, self._add_output), scene, lost * bool(exit_code), self._limits
             )
         # Once this node has gone, nothing could tell the others to stop.
-        failed = any(finding.severity == "error" for finding in self._ruling.findings)
+        failed = has_error(self._ruling.findings)
         self._ruling = replace(self._ruling, stop=failed)
 
     def _gather(self, hearing: Hearing, packed: dict[str, bytes]) -> tuple[Scene, tuple[str, ...]]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from rankdoctor.diagnose.findings import diagnose
 from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.report import has_error
 from rankdoctor.model.snapshot import Scene
 from rankdoctor.model.text import name_ranks
 from rankdoctor.model.wiring import LostNode, Wiring
@@ -20,7 +21,7 @@ def wiring_outcome(wiring: Wiring) -> Outcome:
     if len(counts) <= 1 and numbered and not wiring.waited_s and not wiring.contact:
         return Outcome()
     findings = diagnose(Evidence(wiring=wiring))
-    stop = any(finding.severity == "error" for finding in findings)
+    stop = has_error(findings)
     waits = findings and not stop and (wiring.waited_s or wiring.contact)
     return Outcome(findings, wait=zlib.crc32(findings[0].fix.encode(errors="replace")) + 1 if waits else 0, stop=stop)
 

@@ -12,7 +12,7 @@ from rankdoctor.commands._job_flags import job_options
 from rankdoctor.launch import slurm
 from rankdoctor.launch.options import Options
 from rankdoctor.launch.torchrun import asks_for_one_node, split_arguments, torchrun_command
-from rankdoctor.model.report import Finding, Report
+from rankdoctor.model.report import Finding, Report, has_error
 from rankdoctor.report.notices import say
 
 
@@ -53,7 +53,7 @@ def _run_with_accelerate(config: Path, arguments: tuple[str, ...], options: Opti
     if plan.spans_machines:
         options = slurm.adapted(options, os.environ)
     findings = tuple(accelerate_checks.check(plan, options.share_gpu, slurm.current_task(os.environ, os.getpid())))
-    if any(finding.severity == "error" for finding in findings):
+    if has_error(findings):
         return _turn_down(findings, options)
     if plan.unchecked and options.speaks:
         say(f"{config} was not checked in full: {plan.unchecked}")

@@ -1,6 +1,6 @@
 """The verdict. Terminal and JSON output are two views of these classes; docs/report.md describes the fields."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -54,3 +54,7 @@ class Report:
     gaps: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     """Variables that rankdoctor set for the job, other than those that load the guard."""
+
+
+def has_error(findings: Iterable[Finding]) -> bool:
+    return any(finding.severity == "error" for finding in findings)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rankdoctor.diagnose.findings import next_steps
 from rankdoctor.launch.options import Options
-from rankdoctor.model.report import Finding, Report, Status
+from rankdoctor.model.report import Finding, Report, Status, has_error
 from rankdoctor.watcher.case import Case
 from rankdoctor.watcher.outcome import Outcome
 from rankdoctor.watcher.speaker import Speaker
@@ -28,7 +28,7 @@ class Verdict:
 
     @property
     def has_error(self) -> bool:
-        return any(finding.severity == "error" for outcome in self._outcomes.values() for finding in outcome.findings)
+        return any(has_error(outcome.findings) for outcome in self._outcomes.values())
 
     def update(self, case: Case | None, outcome: Outcome, announce: bool) -> None:
         earlier, self._outcomes[case] = self._outcomes.get(case, Outcome()), outcome
@@ -95,7 +95,7 @@ class Verdict:
         findings = [*(finding for outcome in outcomes for finding in outcome.findings), *self._warnings]
         findings.sort(key=lambda finding: finding.severity != "error")
         status: Status = "stalled" if any(outcome.wait for outcome in outcomes) else "running"
-        if exit_code or any(finding.severity == "error" for finding in findings):
+        if exit_code or has_error(findings):
             status = "failed"
         elif exit_code == 0:
             status = "ok"
