@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from rankdoctor.model.inspection import Inspection
+
 Status = Literal["ok", "running", "stalled", "failed", "undecided"]
 Severity = Literal["error", "warning", "note"]
 Confidence = Literal["certain", "likely", "possible"]
@@ -54,6 +56,7 @@ class Report:
     gaps: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     """Variables that rankdoctor set for the job, other than those that load the guard."""
+    inspection: Inspection | None = None
 
 
 def has_error(findings: Iterable[Finding]) -> bool:
