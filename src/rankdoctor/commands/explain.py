@@ -4,9 +4,11 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import click
 
+from rankdoctor.commands._output import hand_over, output_options
 from rankdoctor.diagnose.catalogue import known_messages
 from rankdoctor.diagnose.differences import differences
 from rankdoctor.diagnose.verdict import verdict
@@ -15,18 +17,16 @@ from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.explanation import Explanation
 from rankdoctor.readers.inputs import STDIN, Input, list_inputs
 from rankdoctor.readers.saved import read_saved
-from rankdoctor.report.json_format import REPORT_NAME, read_report, to_json
+from rankdoctor.report.json_format import REPORT_NAME, read_report
 from rankdoctor.report.progress import reading_progress
-
-_EXIT_CODES = {"ok": 0, "failed": 1, "stalled": 1, "running": 3, "undecided": 3}
 
 
 @click.command("explain")
 @click.argument("paths", metavar="PATH...", nargs=-1)
 @click.option("--hung", is_flag=True, help="The job froze where the log ends.")
 @click.option("--good", metavar="PATH", help="The files of a run that worked, to compare with.")
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-def command(paths: tuple[str, ...], hung: bool, good: str | None, as_json: bool) -> int:
+@output_options
+def command(paths: tuple[str, ...], hung: bool, good: str | None, as_json: bool, html: Path | None) -> int:
     """Explain a failed job from the files that it left behind.
 
     PATH is a file, a folder or - for standard input: logs (gzipped or not), the output of nvidia-smi and dmesg,
@@ -37,13 +37,7 @@ def command(paths: tuple[str, ...], hung: bool, good: str | None, as_json: bool)
     if good == STDIN and STDIN in paths:
         raise BadInput("standard input can hold only one of the two runs")
     report = _report(paths, hung, _evidence([good], hung=False) if good else None)
-    if as_json:
-        click.echo(to_json(report), nl=False)
-    else:
-        from rankdoctor.report.terminal import show_report  # rich takes a third of the start-up time
-
-        show_report(report, sys.stdout)
-    return _EXIT_CODES[report.status]
+    return hand_over(report, as_json, html)
 
 
 def _evidence(paths: Sequence[str], hung: bool) -> Evidence:

@@ -1,10 +1,11 @@
-"""The verdict. Terminal and JSON output are two views of these classes; docs/report.md describes the fields."""
+"""The verdict. Every kind of output is a view of these classes; docs/report.md describes the fields."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from rankdoctor.model.inspection import Inspection
+from rankdoctor.model.picture import Picture
 
 Status = Literal["ok", "running", "stalled", "failed", "undecided"]
 Severity = Literal["error", "warning", "note"]
@@ -57,6 +58,7 @@ class Report:
     environment: Mapping[str, str] = field(default_factory=dict)
     """Variables that rankdoctor set for the job, other than those that load the guard."""
     inspection: Inspection | None = None
+    picture: Picture | None = None
 
 
 def has_error(findings: Iterable[Finding]) -> bool:

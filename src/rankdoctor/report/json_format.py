@@ -3,14 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
 
 from rankdoctor.model.errors import BadInput
 from rankdoctor.model.explanation import Explanation
 from rankdoctor.model.report import Report
+from rankdoctor.model.text import shorten
 
 FORMAT = 1
 REPORT_NAME = "report.json"
@@ -49,22 +48,9 @@ def read_report(path: str) -> Explanation | None:
         raise BadInput(f"{path} looks like a report, but is not valid JSON of one: {error}") from error
     if version != FORMAT:
         raise BadInput(f"{path} is a report of format {json.dumps(version)[:20]}; this release reads format {FORMAT}")
+    import msgspec  # logs, the usual input, do not need it
+
     try:
-        report: Explanation = _built(Explanation, data)
-    except TypeError as error:
-        raise BadInput(f"{path} is a damaged report: {error}") from error
-    return report
-
-
-def _built(kind: Any, value: Any) -> Any:
-    """Rebuild a value of the given type from JSON. Fields from a later release are passed over."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
-        return kind(**{one.name: _built(one.type, value[one.name]) for one in fields(kind) if one.name in value})
-    if origin is tuple and isinstance(value, list):
-        return tuple(_built(arguments[0], item) for item in value)
-    if origin is Mapping and isinstance(value, dict):
-        return {key: _built(arguments[1], item) for key, item in value.items()}
-    if value in arguments if origin is Literal else origin not in (tuple, Mapping) and isinstance(value, kind):
-        return value
-    raise TypeError(f"{json.dumps(value)[:40]} is out of place")
+        return msgspec.convert(data, Explanation)  # fields from a later release are passed over
+    except (msgspec.ValidationError, ValueError) as error:
+        raise BadInput(f"{path} is a damaged report: {shorten(str(error), 160)}") from error

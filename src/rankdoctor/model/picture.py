@@ -1,0 +1,116 @@
+"""What a report's page draws. Equal ranks are folded and every list is bounded, so a picture is small for any job."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
+
+Spans = tuple[tuple[int, int], ...]
+"""A set of ranks, as the first and last of each unbroken run."""
+
+MOST_TIMELINES = 4
+MOST_COLUMNS = 8
+MOST_LANES = 12
+MOST_ARROWS = 12
+MOST_STACKS = 12
+MOST_FRAMES = 12
+
+
+def spans_of(ranks: Iterable[int]) -> Spans:
+    runs = (list(run) for _, run in groupby(enumerate(sorted(set(ranks))), lambda pair: pair[1] - pair[0]))
+    return tuple((run[0][1], run[-1][1]) for run in runs)
+
+
+def count_in(spans: Spans) -> int:
+    return sum(last - first + 1 for first, last in spans)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One collective on some ranks. `absent` is known not to have been made; of `unknown` there is no record."""
+
+    state: Literal["made", "differs", "waiting", "absent", "unknown"]
+    call: str = ""
+    details: str = ""
+    place: str = ""
+
+
+@dataclass(frozen=True)
+class Lane:
+    """Ranks that made the same calls from the same lines."""
+
+    ranks: Spans
+    cells: tuple[Cell, ...]
+    named: bool = False
+    """The first finding names these ranks."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The collectives of one group, up to the one that matters."""
+
+    group: str
+    first: int
+    """The number of the collective in each lane's first cell."""
+    lanes: tuple[Lane, ...]
+    mark: Literal["", "divergence", "missed"] = ""
+    """What the last column is: the first call on which ranks disagree, or the first that some have not made."""
+    left_out: int = 0
+    """Ranks for whose lanes there was no room."""
+
+
+@dataclass(frozen=True)
+class Arrow:
+    """`ranks` wait for `needs`; if that is empty, for a call that all have joined, or for ranks that are not known."""
+
+    ranks: Spans
+    needs: Spans
+    call: str
+    group: str = ""
+    place: str = ""
+    merged: bool = False
+    """Each of them waits for some of `needs`, not for all."""
+    named: bool = False
+    """The first finding names one of `needs`."""
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    line: int
+    code: str
+
+
+@dataclass(frozen=True)
+class StackFrame:
+    file: str
+    line: int
+    function: str = ""
+    code: str = ""
+    context: tuple[SourceLine, ...] = ()
+    """The statements that decide whether the line runs."""
+
+
+@dataclass(frozen=True)
+class StackGroup:
+    """Ranks in the same state on the same lines."""
+
+    ranks: Spans
+    state: str
+    """Such as `waiting in all_reduce` or `raised KeyError`."""
+    frames: tuple[StackFrame, ...] = ()
+    """Innermost first."""
+    named: bool = False
+
+
+@dataclass(frozen=True)
+class Picture:
+    size: int
+    """How many ranks the job has, as far as is known."""
+    timelines: tuple[Timeline, ...] = ()
+    waits: tuple[Arrow, ...] = ()
+    stacks: tuple[StackGroup, ...] = ()
+    cycle: bool = False
+    """The waits form a ring."""
+    waits_left_out: int = 0
+    stacks_left_out: int = 0
+    """Ranks for which there was no room."""

@@ -1,0 +1,39 @@
+"""Stored reports open whole, whichever release wrote them."""
+
+import json
+from pathlib import Path
+
+from explain.explaining import explain
+
+from rankdoctor.model.inspection import Inspection, Item, Link, Route, Speed
+from rankdoctor.model.report import Report
+from rankdoctor.report.json_format import read_report, write_report
+
+FIRST_RELEASE = Path(__file__).parent / "stored" / "first_release.json"
+"""What `rankdoctor demo --report-dir` wrote before reports had a picture or an inspection."""
+
+
+def test_a_report_from_the_first_release():
+    stored = json.loads(FIRST_RELEASE.read_text())
+    opened = explain(FIRST_RELEASE)
+    assert stored["findings"] and stored.items() <= opened.items()
+    assert opened["picture"] is None and opened["inspection"] is None
+
+
+def test_a_report_from_a_later_release(tmp_path):
+    stored = json.loads(FIRST_RELEASE.read_text())
+    stored["new"] = stored["findings"][0]["new"] = {"a": [1]}
+    (tmp_path / "report.json").write_text(json.dumps(stored))
+    assert explain(tmp_path) == explain(FIRST_RELEASE)
+
+
+def test_an_inspection_comes_back_as_it_was(tmp_path):
+    inspection = Inspection(
+        (Item("driver", "passed", "caf\udce9", ("a",)),),
+        (Route("a", "b", "eth0", "10.0.0.2", "reached"),),
+        (Link(0, 1, "P2P/CUMEM", 12.5, slow=True), Link(1, 0, "")),
+        (Speed("all_reduce", 1024, 1, 0.25),),
+        ("a", "b"),
+    )
+    write_report(Report("ok", inspection=inspection), tmp_path)
+    assert read_report(str(tmp_path / "report.json")).inspection == inspection
