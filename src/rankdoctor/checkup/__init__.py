@@ -1,0 +1,1 @@
+"""`check`: the nodes test their transport together, and search for settings under which it works."""

@@ -1,0 +1,1 @@
+"""Looks at live machines: hosts, networks, GPUs and real collectives."""
