@@ -112,21 +112,14 @@ def _supervise(child: Child, folder: str | None, options: Options, streams: dict
         return code
     report = safely(lambda watch: watch.finish(code))
     if report is None:
-        _write_unwatched_report(options.report_dir, code, safely.failure or "the job ran unguarded")
+        _write_unwatched_report(options, code, safely.failure or "the job ran unguarded")
     return 1 if not code and report and report.status == "failed" and options.on_fault == "stop" else code
 
 
-def _write_unwatched_report(folder: Path | None, code: int, gap: str) -> None:
+def _write_unwatched_report(options: Options, code: int, gap: str) -> None:
     from rankdoctor.model.report import Report
-    from rankdoctor.report.json_format import write_report
+    from rankdoctor.watcher.speaker import Speaker
 
-    if folder is not None:
-        try:
-            write_report(
-                Report("failed", (), ("rankdoctor explain <the job's log>",), (gap,))
-                if code
-                else Report("ok", gaps=(gap,)),
-                folder,
-            )
-        except OSError as error:
-            say(f"cannot write the report in {folder}: {error.strerror}")
+    steps = ("rankdoctor explain <the job's log>",) if code else ()
+    report = Report("failed" if code else "ok", (), steps, (gap,))
+    Speaker(options.report_dir, options.speaks, options.html).write(report)

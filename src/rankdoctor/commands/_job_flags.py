@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import click
 
+from rankdoctor.commands._output import html_option
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -24,6 +26,7 @@ def job_options(function: _F) -> _F:
         click.option(
             "--report-dir", type=click.Path(path_type=Path), help="Keep DIR/report.json current.", metavar="DIR"
         ),
+        html_option,
         click.option(
             "--on-fault",
             type=click.Choice(["stop", "report"]),

@@ -8,6 +8,7 @@ import click
 
 from rankdoctor import demos
 from rankdoctor.commands._job import run_job
+from rankdoctor.commands._output import html_option
 from rankdoctor.launch.options import Options
 from rankdoctor.launch.torchrun import torchrun_command
 from rankdoctor.model.errors import BadInput
@@ -27,7 +28,8 @@ def _descriptions() -> dict[str, str]:
 @click.argument("name", default=_DEFAULT)
 @click.option("--list", "show_list", is_flag=True, help="List the demos.")
 @click.option("--report-dir", type=click.Path(path_type=Path), metavar="DIR", help="Keep DIR/report.json current.")
-def command(name: str, show_list: bool, report_dir: Path | None) -> int:
+@html_option
+def command(name: str, show_list: bool, report_dir: Path | None, html: Path | None) -> int:
     """Run a small faulty job on the CPU and show its verdict. Exits 1, like any job with a fault."""
     known = _descriptions()
     if show_list:
@@ -37,7 +39,7 @@ def command(name: str, show_list: bool, report_dir: Path | None) -> int:
         raise BadInput(f"there is no demo called {name!r}; choose from {', '.join(known)}")
     script = f"{name.replace('-', '_')}.py"
     launch = torchrun_command(["--nproc-per-node", _RANKS, "--standalone", "--local-addr", "127.0.0.1", script])
-    options = Options(report_dir and report_dir.absolute(), stall_notice_s=3, stall_timeout_s=6)
+    options = Options(report_dir and report_dir.absolute(), stall_notice_s=3, stall_timeout_s=6, html=html)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.chdir(_FOLDER)

@@ -66,7 +66,7 @@ def _turn_down(findings: tuple[Finding, ...], options: Options) -> int:
 
     errors_first = tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
     report = Report("failed", errors_first, gaps=("the job was not started",))
-    speaker = Speaker(options.report_dir, options.speaks)
+    speaker = Speaker(options.report_dir, options.speaks, options.html)
     speaker.write(report)
     speaker.show(report)
     return 1

@@ -6,6 +6,7 @@ from rankdoctor.causes._calls import RERUN_GUARDED
 from rankdoctor.diagnose.differences import differences, in_the_light_of
 from rankdoctor.diagnose.findings import diagnose, next_steps
 from rankdoctor.diagnose.harmless import harmless_lines
+from rankdoctor.diagnose.picture import picture_of
 from rankdoctor.diagnose.signs import has_failed, outlived, sightings
 from rankdoctor.model import messages
 from rankdoctor.model.evidence import Evidence
@@ -35,7 +36,8 @@ def verdict(evidence: Evidence, good: Evidence | None = None) -> Explanation:
     quoted = {quote for finding in findings for quote in finding.evidence}
     outlasted = [Remark(one.hits[0].quote, "the job went on after it") for one in sightings(evidence, past=True)]
     harmless = (*(remark for remark in outlasted if remark.quote not in quoted), *harmless_lines(evidence.logs, quoted))
-    return Explanation(status, findings, steps, tuple(gaps), harmless=harmless, differences=compared)
+    picture = picture_of(evidence, findings) if status != "ok" else None
+    return Explanation(status, findings, steps, tuple(gaps), picture=picture, harmless=harmless, differences=compared)
 
 
 def _status(evidence: Evidence, findings: tuple[Finding, ...]) -> Status:

@@ -21,3 +21,4 @@ class Options:
     """Found before the launch. They are printed first and stay in the report."""
     speaks: bool = True
     """False for all but one of the tasks that share a node, so that each node prints the verdict once."""
+    html: Path | None = None

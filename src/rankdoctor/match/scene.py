@@ -23,7 +23,7 @@ def weigh(scene: Scene, stall_after_s: float, crossings: tuple[Crossing, ...] = 
     """`stall_after_s`: how long a wait must have lasted to count. One that has ended in an error always counts."""
     if shared_gpu := find_shared_gpu(scene):
         echoes = {rank: replace(one.ending, knock_on=True) for rank, one in scene.ranks.items() if one.ending}
-        return Evidence(_states(scene, echoes, None), shared_gpu=shared_gpu)
+        return Evidence(_states(scene, echoes, None), shared_gpu=shared_gpu, scene=scene)
     divergence, conflict = find_divergence(scene), find_conflict(scene)
     settled = (conflict or (divergence and divergence.proven)) and not any(one.ending for one in scene.ranks.values())
     waits = {} if settled else current_waits(scene)
@@ -44,7 +44,7 @@ def weigh(scene: Scene, stall_after_s: float, crossings: tuple[Crossing, ...] = 
     if divergence:
         stall = cycle = None
     states = _states(scene, endings, divergence)
-    return Evidence(states, divergence, crossings, conflict, cycle, abandoned, stall)
+    return Evidence(states, divergence, crossings, conflict, cycle, abandoned, stall, scene=scene)
 
 
 def is_needed(scene: Scene, ranks: set[int]) -> bool:

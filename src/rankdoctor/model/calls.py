@@ -10,6 +10,9 @@ from rankdoctor.model.source import Stack
 UNKNOWN_OP = "unknown"
 """A collective that is known to have run, and no more than that. It matches anything."""
 
+UNKNOWN_GROUP = "?"
+"""The name of a group that a log does not name. Two such groups need not be the same."""
+
 Via = Literal["", "ddp-init", "ddp-buffers", "ddp-buckets", "ddp-gradients", "ddp-join", "fsdp", "dtensor", "object"]
 Aspect = Literal["operation", "root", "reduction", "dtype", "size", "missing"]
 
@@ -48,6 +51,17 @@ class Call:
     """Names and shapes, for `verify_model`."""
     quote: Quote | None = None
     """Where a file shows this call."""
+
+
+@dataclass(frozen=True)
+class History:
+    """What is on record of one rank's collectives on one group."""
+
+    count: int | None
+    """How many it has made; None if that is not known."""
+    calls: Mapping[int, Call]
+    """By position."""
+    waits_at: int = 0
 
 
 @dataclass(frozen=True)

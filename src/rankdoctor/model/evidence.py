@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from rankdoctor.model.calls import Crossing, Divergence, GroupConflict
+from rankdoctor.model.calls import Crossing, Divergence, Group, GroupConflict, History
 from rankdoctor.model.logs import Logs
 from rankdoctor.model.ranks import Ending, RankState
+from rankdoctor.model.snapshot import Scene
 from rankdoctor.model.waits import Cycle, Stall, Wait
 from rankdoctor.model.wiring import LostNode, SharedGpu, Wiring
 
@@ -34,6 +35,9 @@ class Evidence:
     """Endings of processes whose rank the logs do not give."""
     dumps: int = 0
     """How many ranks' Flight Recorder dumps were read."""
+    scene: Scene | None = field(default=None, compare=False, repr=False)
+    histories: Mapping[Group, Mapping[int, History]] = field(default_factory=dict, compare=False, repr=False)
+    """The live ranks, or else the dumps' calls, from which the rest was worked out. Only the picture uses them."""
 
     def rank(self, rank: int) -> RankState:
         return self.ranks.get(rank) or RankState(rank)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import groupby
 
 _MOST_RANGES = 8
+_LONGEST_LABEL = 300
 
 
 def rank_ranges(ranks: Iterable[int]) -> str:
@@ -34,6 +35,11 @@ def count_of(number: int, noun: str) -> str:
 def printable(text: str) -> str:
     """One line with no control characters, so that users' text cannot drive a terminal."""
     return "".join(char if char.isprintable() else " " if char.isspace() else "?" for char in text)
+
+
+def one_line(text: str) -> str:
+    """Users' text, fit to be a label."""
+    return printable(shorten(text, _LONGEST_LABEL))
 
 
 def shorten(text: str, width: int) -> str:

@@ -1,7 +1,6 @@
 """The report as JSON. Fields are only ever added within a format."""
 
 import json
-import os
 import re
 from dataclasses import asdict
 from pathlib import Path
@@ -10,6 +9,7 @@ from rankdoctor.model.errors import BadInput
 from rankdoctor.model.explanation import Explanation
 from rankdoctor.model.report import Report
 from rankdoctor.model.text import shorten
+from rankdoctor.report.files import replace_file
 
 FORMAT = 1
 REPORT_NAME = "report.json"
@@ -23,12 +23,7 @@ def to_json(report: Report) -> str:
 
 def write_report(report: Report, folder: Path) -> None:
     """Replace the folder's report in one step, so that a reader never sees half of one."""
-    aside = folder / f".{REPORT_NAME}.{os.urandom(6).hex()}"
-    try:
-        aside.write_text(to_json(report), encoding="utf-8")
-        aside.replace(folder / REPORT_NAME)
-    finally:
-        aside.unlink(missing_ok=True)
+    replace_file(folder / REPORT_NAME, to_json(report))
 
 
 def read_report(path: str) -> Explanation | None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from rankdoctor.match.scene import weigh
 from rankdoctor.match.waits import QUIET_S
 from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.picture import MOST_COLUMNS
 from rankdoctor.model.snapshot import Scene
 from rankdoctor.watcher.attempt import Attempt
 from rankdoctor.watcher.court import Court, Limits, is_proof
@@ -63,6 +64,10 @@ class Judge:
             focus = {channel: {*positions, *range(last - HISTORY, last + 1)} for channel, positions in focus.items()}
             scene = attempt.scene(clock_s, focus, SHALLOW, final)
             evidence = weigh(scene, self._limits.first_s, attempt.crossings())
+        elif evidence.stall or evidence.cycle or any(evidence.failures()):
+            # The picture shows the calls before the first that some rank has not made.
+            focus = {key: {*at, *range(min(at) - MOST_COLUMNS, min(at))} for key, at in focus.items() if at}
+            evidence = replace(evidence, scene=attempt.scene(clock_s, focus, SHALLOW, final))
         self.scene = scene
         return scene, replace(evidence, gaps=attempt.gaps())
 

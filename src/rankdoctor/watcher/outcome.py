@@ -3,10 +3,12 @@
 import signal
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from rankdoctor.diagnose.findings import diagnose
+from rankdoctor.diagnose.picture import picture_of
 from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.picture import Picture
 from rankdoctor.model.report import Finding
 from rankdoctor.model.text import shorten
 from rankdoctor.watcher.court import Court
@@ -23,13 +25,14 @@ class Outcome:
     wait: int = 0
     """Names the place of a wait that may yet end: who is late, and where the others are. 0 if there is none."""
     stop: bool = False
+    picture: Picture | None = field(default=None, compare=False)
 
 
 def outcome_of(evidence: Evidence, stop: bool = False) -> Outcome:
     plain = replace(evidence, ranks={}, gaps=()) == _NOTHING and not any(evidence.failures())
     findings = () if plain else diagnose(evidence)
     gaps = evidence.gaps if findings else (*_lost_peers(evidence), *evidence.gaps)
-    return Outcome(findings, gaps, _wait_place(evidence), stop)
+    return Outcome(findings, gaps, _wait_place(evidence), stop, picture_of(evidence, findings) if findings else None)
 
 
 def ongoing(court: Court, add_output: AddOutput) -> Outcome:

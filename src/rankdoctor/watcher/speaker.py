@@ -1,4 +1,4 @@
-"""Tells the user what the watcher finds: each thing once on the terminal, and the whole in the report file."""
+"""Tells the user what the watcher finds: each thing once on the terminal, and the whole in the report's files."""
 
 import contextlib
 import sys
@@ -6,12 +6,15 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from rankdoctor.model.report import Finding, Report
+from rankdoctor.report.files import write_page
 from rankdoctor.report.json_format import write_report
 from rankdoctor.report.notices import say
 
 
 class Speaker:
-    def __init__(self, report_dir: Path | None, aloud: bool) -> None:
+    def __init__(self, report_dir: Path | None, aloud: bool, page: Path | None = None) -> None:
+        self._page = page
+        self._drawn: Report | None = None
         self._report_dir = report_dir
         self.aloud = aloud
         self._said: set[Hashable] = set()
@@ -40,6 +43,21 @@ class Speaker:
                 terminal.show_finding(what, sys.stderr)
 
     def write(self, report: Report) -> None:
+        self._write_json(report)
+        self._write_page(report)
+
+    def _write_page(self, report: Report) -> None:
+        is_uneventful = report.status == "running" and not report.findings and self._drawn is None
+        if self._page is None or is_uneventful or report == self._drawn:
+            return
+        try:
+            write_page(report, self._page)
+            self._drawn = report
+        except Exception as error:  # the verdict and the job matter more than the page
+            if self.is_new("no page"):
+                say(f"cannot write the page {self._page}: {getattr(error, 'strerror', None) or repr(error)}")
+
+    def _write_json(self, report: Report) -> None:
         if self._report_dir is None or report == self._written:
             return
         try:

@@ -17,7 +17,7 @@ _NO_RANK = "no rank was seen: the command ran no torch.distributed job that the 
 
 class Verdict:
     def __init__(self, options: Options, environment: Mapping[str, str]) -> None:
-        self.speaker = Speaker(options.report_dir, options.speaks)
+        self.speaker = Speaker(options.report_dir, options.speaks, options.html)
         self._warnings = options.warnings
         self._environment = environment
         self._outcomes: dict[Case | None, Outcome] = {}
@@ -105,4 +105,5 @@ class Verdict:
             f"rankdoctor causes {finding.cause}" for finding in findings[:1] if steps
         )
         gaps = tuple(dict.fromkeys(gap for outcome in outcomes for gap in outcome.gaps))
-        return Report(status, (*findings, *self._notes), steps, gaps, self._environment)
+        picture = next((one.picture for one in outcomes if findings and findings[0] in one.findings), None)
+        return Report(status, (*findings, *self._notes), steps, gaps, self._environment, picture=picture)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rankdoctor.match.collectives import compare
-from rankdoctor.model.calls import UNKNOWN_OP, Call, Divergence, Group
+from rankdoctor.model.calls import UNKNOWN_OP, Call, Divergence, Group, History
 from rankdoctor.model.report import Quote
 from rankdoctor.model.text import count_of
 from rankdoctor.model.waits import Cycle, LateRank, Stall, Wait
@@ -38,6 +38,25 @@ class Alignment:
         """The members of some group that left no dump."""
         members = {rank for group in self._groups.values() for rank in group.members}
         return sorted(members - set(self._dumps))
+
+    def histories(self) -> dict[Group, dict[int, History]]:
+        calls: dict[str, dict[int, dict[int, Call]]] = defaultdict(lambda: defaultdict(dict))
+        for (name, number), entries in self._positions.items():
+            for rank, entry in entries.items():
+                calls[name][rank][number] = entry.call
+        waits_at = {
+            (entry.group, rank): entry.number
+            for rank in self._dumps
+            for entry in self._unfinished(rank)[:1]
+            if not entry.is_p2p
+        }
+        return {
+            self._groups[name]: {
+                rank: History(self._reached[name][rank], made, waits_at.get((name, rank), 0))
+                for rank, made in ranks.items()
+            }
+            for name, ranks in calls.items()
+        }
 
     def divergence(self) -> Divergence | None:
         odd = [

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from rankdoctor.match.collectives import compare
 from rankdoctor.model import messages
-from rankdoctor.model.calls import UNKNOWN_OP, Call, Divergence, Group
+from rankdoctor.model.calls import UNKNOWN_GROUP, UNKNOWN_OP, Call, Divergence, Group
 from rankdoctor.model.logs import Bar, Hit, Logs
 from rankdoctor.model.source import Frame
 from rankdoctor.model.waits import LateRank, Stall, Wait
@@ -17,7 +17,6 @@ from rankdoctor.readers.logs.endings import is_users
 from rankdoctor.readers.operations import agreed_size, operation
 
 _DEFAULT = "0"
-_UNKNOWN = "?"
 _STACK_LINE = re.compile(r"#(\d+) (\S+) from (.+):(\d{1,9})\s*$")
 _DEFAULT_TIMEOUT_MS = 1_800_000
 _LARGEST_WORLD = 1 << 17
@@ -43,7 +42,7 @@ def _group(name: str, world: int, statuses: Sequence[Hit] = ()) -> Group:
 def _group_name(label: str) -> str:
     """From `ID 2 PG GUID 7(tp)`, `0 (default_pg)` or `3`. Only the GUID is the same on every member."""
     found = re.search(r"GUID (\w+)", label) or re.search(r"(\w+)", label.removeprefix("ID "))
-    return found[1] if found else _UNKNOWN
+    return found[1] if found else UNKNOWN_GROUP
 
 
 def timed_out(logs: Logs, world: int) -> list[Wait]:
@@ -59,7 +58,8 @@ def timed_out(logs: Logs, world: int) -> list[Wait]:
     for hit in logs.find(messages.WATCHDOG):
         rank, number = _rank(hit), _number(hit, "seq") or 0
         if rank is not None and (rank, number) not in found:
-            name = names.get((rank, number), _DEFAULT if int(hit.values.get("member", rank)) == rank else _UNKNOWN)
+            is_global = int(hit.values.get("member", rank)) == rank
+            name = names.get((rank, number), _DEFAULT if is_global else UNKNOWN_GROUP)
             found[rank, number] = Wait(rank, _call(hit, stacks.pop(rank, None)), group(name), (), number)
     # Newer torch prints the group's status for every timeout, and a paste may have kept only that line.
     for hit in statuses if logs.find(*messages.TIMEOUTS) else ():
@@ -101,7 +101,7 @@ def divergence_in(logs: Logs, waits: list[Wait], world: int) -> Divergence | Non
 def _compared(waits: list[Wait]) -> Iterator[Divergence | None]:
     positions: dict[tuple[str, int], list[Wait]] = defaultdict(list)
     for wait in waits:
-        if wait.group.name != _UNKNOWN and wait.call.op not in ("send", "recv"):
+        if wait.group.name != UNKNOWN_GROUP and wait.call.op not in ("send", "recv"):
             positions[wait.group.name, wait.number].append(wait)
     for met in positions.values():
         yield compare(met[0].group, met[0].number, {wait.rank: wait.call for wait in met})

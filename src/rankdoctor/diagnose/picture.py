@@ -1,0 +1,177 @@
+"""Reduces the evidence to the picture that a report keeps: timelines, who waits for whom, and stacks."""
+
+import signal
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from rankdoctor.causes._calls import call_name, group_name
+from rankdoctor.diagnose.timelines import timelines
+from rankdoctor.match.waits import current_waits
+from rankdoctor.model.calls import UNKNOWN_GROUP, Call
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.picture import (
+    MOST_ARROWS,
+    MOST_FRAMES,
+    MOST_STACKS,
+    Arrow,
+    Picture,
+    SourceLine,
+    StackFrame,
+    StackGroup,
+    count_in,
+    spans_of,
+)
+from rankdoctor.model.ranks import Ending
+from rankdoctor.model.report import Finding
+from rankdoctor.model.source import Frame, Stack
+from rankdoctor.model.text import one_line
+from rankdoctor.model.waits import LateRank, Wait
+
+_MOST_CONTEXT = 4
+_SIGNALS = {number.value: number.name for number in signal.Signals}
+
+Whereabouts = tuple[int, str, Stack]
+"""A rank, its state in words, and its stack."""
+
+
+def picture_of(evidence: Evidence, findings: Sequence[Finding]) -> Picture | None:
+    """None unless some ranks disagree, wait or have failed."""
+    disagree = evidence.divergence or evidence.conflict or evidence.shared_gpu
+    if not (disagree or evidence.cycle or evidence.stall or evidence.abandoned or any(evidence.failures())):
+        return None
+    named = {rank for finding in findings[:1] for rank in finding.ranks}
+    waits = _waits(evidence)
+    if evidence.saved and evidence.stall and findings and findings[0].confidence != "possible":
+        # A watchdog's line does not say who is missing, but the verdict does.
+        late = tuple(one.rank for one in evidence.stall.late if one.rank in named)
+        waits = [wait if wait.needs else replace(wait, needs=late) for wait in waits]
+    arrows, stacks = wait_arrows(waits, named), stack_groups(_whereabouts(evidence, waits), named)
+    drawn = timelines(evidence, waits, named)
+    tops = [spans[-1][1] for spans in (*(one.ranks for one in stacks), *(one.needs for one in arrows)) if spans]
+    size = max(evidence.scene.size if evidence.scene else 0, 1 + max([*tops, *evidence.ranks, *named], default=-1))
+    return Picture(
+        size,
+        drawn,
+        arrows[:MOST_ARROWS],
+        stacks[:MOST_STACKS],
+        cycle=evidence.cycle is not None,
+        waits_left_out=sum(count_in(arrow.ranks) for arrow in arrows[MOST_ARROWS:]),
+        stacks_left_out=sum(count_in(group.ranks) for group in stacks[MOST_STACKS:]),
+    )
+
+
+def _waits(evidence: Evidence) -> Sequence[Wait]:
+    if divergence := evidence.divergence:
+        left = divergence.left if divergence.aspect == "missing" and divergence.proven else ()
+        return [Wait(rank, call, divergence.group, left) for rank, call in divergence.calls.items() if left]
+    if standstill := evidence.cycle or evidence.stall:
+        return standstill.waits
+    if evidence.abandoned or evidence.conflict or evidence.shared_gpu or evidence.scene is None:
+        return evidence.abandoned
+    failed = {rank for rank, _ in evidence.failures()}
+    return [wait for rank, wait in current_waits(evidence.scene).items() if wait.needs and rank not in failed]
+
+
+def wait_arrows(waits: Sequence[Wait], named: Collection[int]) -> tuple[Arrow, ...]:
+    """Ranks that wait in one place for the same ranks share an arrow; if that leaves too many, all in one place do."""
+    # Thousands of waits share one tuple of ranks, which is slow to hash.
+    needs = {id(wait.needs): wait.needs for wait in waits}
+    numbers = {ranks: number for number, ranks in needs.items()}
+    same = {number: numbers[ranks] for number, ranks in needs.items()}
+    exact: dict[object, list[Wait]] = {}
+    loose: dict[object, list[Wait]] = {}
+    for wait in waits:
+        place = (wait.call.op, wait.call.via, wait.call.stack[0].place if wait.call.stack else "")
+        exact.setdefault((place, wait.call.root, wait.group.name, same[id(wait.needs)]), []).append(wait)
+        loose.setdefault((place, bool(wait.needs)), []).append(wait)
+    arrows = []
+    for alike in (exact if len(exact) <= MOST_ARROWS else loose).values():
+        call, group = alike[0].call, alike[0].group
+        is_one_group = group.name != UNKNOWN_GROUP and all(wait.group.name == group.name for wait in alike)
+        awaited = {same[id(wait.needs)] for wait in alike}
+        everyone = {rank for number in awaited for rank in needs[number]}
+        arrows.append(
+            Arrow(
+                spans_of(wait.rank for wait in alike),
+                spans_of(everyone),
+                one_line(_name(call)),
+                one_line(group_name(group)) if is_one_group else "",
+                one_line(call.stack[0].place) if call.stack else "",
+                merged=len(awaited) > 1,
+                named=not everyone.isdisjoint(named),
+            )
+        )
+    return tuple(sorted(arrows, key=lambda arrow: not arrow.named))
+
+
+def _name(call: Call) -> str:
+    """Without the peer of a send or receive, which would keep the ranks of a pipeline apart."""
+    return call.op if call.op in ("send", "recv") else call_name(call)
+
+
+def stack_groups(whereabouts: Iterable[Whereabouts], named: Collection[int]) -> tuple[StackGroup, ...]:
+    """The named ranks first, then the smallest groups. A rank's first mention counts."""
+    folded: dict[object, tuple[str, Stack, list[int]]] = {}
+    seen: set[int] = set()
+    for rank, state, stack in whereabouts:
+        if rank not in seen:
+            seen.add(rank)
+            key = (rank in named, state, *[(frame.file, frame.line) for frame in stack[:MOST_FRAMES]])
+            folded.setdefault(key, (state, stack, []))[2].append(rank)
+    groups = [
+        StackGroup(spans_of(ranks), one_line(state), tuple(map(_frame, stack[:MOST_FRAMES])), ranks[0] in named)
+        for state, stack, ranks in folded.values()
+    ]
+    return tuple(sorted(groups, key=lambda group: (not group.named, count_in(group.ranks), group.ranks)))
+
+
+def _frame(frame: Frame) -> StackFrame:
+    lines = {block.line: one_line(block.code) for block in frame.blocks[-_MOST_CONTEXT:] if block.line != frame.line}
+    context = tuple(SourceLine(*pair) for pair in sorted(lines.items()))
+    return StackFrame(one_line(frame.file), frame.line, one_line(frame.function), one_line(frame.code), context)
+
+
+def _whereabouts(evidence: Evidence, waits: Sequence[Wait]) -> Iterator[Whereabouts]:
+    """What is known of each rank, the most telling first."""
+    for rank, call in evidence.divergence.calls.items() if evidence.divergence else ():
+        yield rank, f"called {call_name(call)}", call.stack
+    for rank, stack in evidence.conflict.stacks.items() if evidence.conflict else ():
+        yield rank, "called new_group", stack
+    for rank, stack in evidence.shared_gpu.stacks.items() if evidence.shared_gpu else ():
+        yield rank, "made a first call on the same GPU", stack
+    for rank, failure in evidence.failures():
+        yield _ended(rank, failure)
+    for late in evidence.stall.late if evidence.stall else ():
+        yield _doing(late)
+    for wait in waits:
+        stack = wait.call.stack or _stack_at_the_end(evidence.rank(wait.rank).ending)
+        yield wait.rank, f"waiting in {_name(wait.call)}", stack
+    for rank, state in evidence.ranks.items():
+        if state.ending:
+            yield _ended(rank, state.ending)
+        elif state.last_seen:
+            yield rank, "last seen here", state.last_seen
+
+
+def _doing(late: LateRank) -> Whereabouts:
+    if late.activity == "unknown":
+        return late.rank, "last seen here" if late.stack else "not seen in the call", late.stack
+    return late.rank, late.activity + "; last seen here" * bool(late.stack and not late.current), late.stack
+
+
+def _stack_at_the_end(ending: Ending | None) -> Stack:
+    return () if ending is None else (ending.error.stack if ending.error else ()) or ending.stack
+
+
+def _ended(rank: int, ending: Ending) -> Whereabouts:
+    if ending.error:
+        state = f"raised {ending.error.type}"
+    elif ending.kind == "signal":
+        state = f"ended by {_SIGNALS.get(ending.code or 0, 'a signal')}"
+    elif ending.kind == "exit":
+        state = "exited" if ending.code is None else f"exited with code {ending.code}"
+    else:
+        state = "finished" if ending.kind == "finished" else "ended without a word"
+    is_exact = ending.exact or (ending.error and ending.error.stack)
+    state += " (a knock-on)" * ending.knock_on + "; last seen here" * bool(ending.stack and not is_exact)
+    return rank, state, _stack_at_the_end(ending)
