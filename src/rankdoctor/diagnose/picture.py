@@ -45,9 +45,12 @@ def picture_of(evidence: Evidence, findings: Sequence[Finding]) -> Picture | Non
         # A watchdog's line does not say who is missing, but the verdict does.
         late = tuple(one.rank for one in evidence.stall.late if one.rank in named)
         waits = [wait if wait.needs else replace(wait, needs=late) for wait in waits]
+    behind = _waits_behind(evidence, waits)
+    drawn = timelines(evidence, waits or behind, named)
+    waits = [*waits, *behind]
     arrows, stacks = wait_arrows(waits, named), stack_groups(_whereabouts(evidence, waits), named)
-    drawn = timelines(evidence, waits, named)
     tops = [spans[-1][1] for spans in (*(one.ranks for one in stacks), *(one.needs for one in arrows)) if spans]
+    tops += [max(group.members, default=0) for group in evidence.histories]
     size = max(evidence.scene.size if evidence.scene else 0, 1 + max([*tops, *evidence.ranks, *named], default=-1))
     return Picture(
         size,
@@ -66,10 +69,19 @@ def _waits(evidence: Evidence) -> Sequence[Wait]:
         return [Wait(rank, call, divergence.group, left) for rank, call in divergence.calls.items() if left]
     if standstill := evidence.cycle or evidence.stall:
         return standstill.waits
-    if evidence.abandoned or evidence.conflict or evidence.shared_gpu or evidence.scene is None:
-        return evidence.abandoned
-    failed = {rank for rank, _ in evidence.failures()}
-    return [wait for rank, wait in current_waits(evidence.scene).items() if wait.needs and rank not in failed]
+    return evidence.abandoned
+
+
+def _waits_behind(evidence: Evidence, waits: Sequence[Wait]) -> list[Wait]:
+    """Those of the ranks of which the verdict says nothing."""
+    scene, stall = evidence.scene, evidence.stall
+    told = {wait.rank for wait in waits} | {rank for rank, _ in evidence.failures()}
+    told.update(evidence.divergence.calls if evidence.divergence else ())
+    told.update(late.rank for late in (stall.late if stall else ()))
+    others: Iterable[Wait] = evidence.dumped_waits
+    if scene and not (stall or evidence.conflict or evidence.shared_gpu or told >= scene.ranks.keys()):
+        others = current_waits(scene).values()
+    return [wait for wait in others if wait.needs and wait.rank not in told]
 
 
 def wait_arrows(waits: Sequence[Wait], named: Collection[int]) -> tuple[Arrow, ...]:
@@ -78,12 +90,13 @@ def wait_arrows(waits: Sequence[Wait], named: Collection[int]) -> tuple[Arrow, .
     needs = {id(wait.needs): wait.needs for wait in waits}
     numbers = {ranks: number for number, ranks in needs.items()}
     same = {number: numbers[ranks] for number, ranks in needs.items()}
+    is_named = {number: any(rank in named for rank in needs[number]) for number in numbers.values()}
     exact: dict[object, list[Wait]] = {}
     loose: dict[object, list[Wait]] = {}
     for wait in waits:
         place = (wait.call.op, wait.call.via, wait.call.stack[0].place if wait.call.stack else "")
         exact.setdefault((place, wait.call.root, wait.group.name, same[id(wait.needs)]), []).append(wait)
-        loose.setdefault((place, bool(wait.needs)), []).append(wait)
+        loose.setdefault((place, bool(wait.needs), is_named[same[id(wait.needs)]]), []).append(wait)
     arrows = []
     for alike in (exact if len(exact) <= MOST_ARROWS else loose).values():
         call, group = alike[0].call, alike[0].group
@@ -98,7 +111,7 @@ def wait_arrows(waits: Sequence[Wait], named: Collection[int]) -> tuple[Arrow, .
                 one_line(group_name(group)) if is_one_group else "",
                 one_line(call.stack[0].place) if call.stack else "",
                 merged=len(awaited) > 1,
-                named=not everyone.isdisjoint(named),
+                named=is_named[min(awaited)],
             )
         )
     return tuple(sorted(arrows, key=lambda arrow: not arrow.named))

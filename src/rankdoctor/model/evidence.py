@@ -37,7 +37,8 @@ class Evidence:
     """How many ranks' Flight Recorder dumps were read."""
     scene: Scene | None = field(default=None, compare=False, repr=False)
     histories: Mapping[Group, Mapping[int, History]] = field(default_factory=dict, compare=False, repr=False)
-    """The live ranks, or else the dumps' calls, from which the rest was worked out. Only the picture uses them."""
+    dumped_waits: tuple[Wait, ...] = field(default=(), compare=False, repr=False)
+    """The live ranks, or else the dumps' calls and waits, from which the rest was worked out. For the picture."""
 
     def rank(self, rank: int) -> RankState:
         return self.ranks.get(rank) or RankState(rank)

@@ -138,7 +138,8 @@ def _with_dumps(evidence: Evidence, dumps: Sequence[Dump]) -> Evidence:
     gaps = [f"no dump from {name_ranks(alignment.missing)}"] if alignment.missing else []
     if len(latest) < len(dumps):
         gaps.append("some ranks have several dumps; the latest of each was used")
-    evidence = replace(evidence, gaps=(*gaps, *evidence.gaps), dumps=len(latest), histories=alignment.histories())
+    evidence = replace(evidence, gaps=(*gaps, *evidence.gaps), dumps=len(latest))
+    evidence = replace(evidence, histories=alignment.histories(), dumped_waits=alignment.all_waits())
     if divergence := alignment.divergence() or evidence.divergence:
         return replace(evidence, divergence=divergence, stall=None)
     waiting = alignment.waiting(evidence.stall.seconds if evidence.stall else 0)

@@ -10,6 +10,7 @@ from rich.text import Text
 from rankdoctor.model.explanation import Difference, Explanation
 from rankdoctor.model.report import Finding, Location, Quote, Report
 from rankdoctor.model.text import count_of, name_ranks, printable, shorten
+from rankdoctor.report.wording import UNDECIDED, headline, is_undecided, label, source_of
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _MOST_QUOTES = 4
@@ -21,7 +22,6 @@ _QUOTE_WIDTH = 220
 _MOST_REMARKS = 3
 _REMARK_WIDTH = 110
 _MOST_DIFFERENCES = 8
-_UNDECIDED = "not enough evidence to name a cause"
 
 
 def console_for(stream: IO[str]) -> Console:
@@ -53,9 +53,8 @@ def _report_lines(report: Report) -> Iterator[Text]:
     if explained:
         yield from _difference_lines(explained.differences)
     if not report.findings:
-        verdict = "nothing wrong was found" if report.status == "ok" else _UNDECIDED
-        yield Text(f"rankdoctor: {verdict}", "bold")
-    elif report.status == "undecided" and report.findings[0].confidence == "possible":
+        yield Text(f"rankdoctor: {headline(report)}", "bold")
+    elif is_undecided(report):
         yield from _undecided_lines(report.findings)
     else:
         yield from _finding_lines(report.findings[0])
@@ -73,12 +72,12 @@ def _further_lines(first: Finding, others: Sequence[Finding]) -> Iterator[Text]:
     if alike:
         yield _labelled("or", f"{', '.join(other.cause for other in alike)} (possible; would look the same here)")
     for finding in [other for other in others if other not in alike][:_MOST_FURTHER_FINDINGS]:
-        yield _labelled("also", f"{finding.severity}[{finding.cause}]{_hedge(finding)}: {finding.summary}")
+        yield _labelled("also", f"{label(finding)}: {finding.summary}")
 
 
 def _undecided_lines(findings: Sequence[Finding]) -> Iterator[Text]:
     first = findings[0]
-    yield Text(f"rankdoctor: {_UNDECIDED}: {printable(first.summary)}", "bold")
+    yield Text(f"rankdoctor: {UNDECIDED}: {printable(first.summary)}", "bold")
     yield from _location_lines(first.locations)
     for quote in first.evidence[:_MOST_QUOTES]:
         yield _labelled("note", _quoted(quote))
@@ -96,14 +95,11 @@ def _difference_lines(differences: Sequence[Difference]) -> Iterator[Text]:
         yield line.append(f"  ({printable(places)})", "dim")
 
 
-def _hedge(finding: Finding) -> str:
-    return "" if finding.confidence == "certain" else f" ({finding.confidence})"
-
-
 def _headline(finding: Finding) -> Text:
-    label = f"{finding.severity}[{finding.cause}]{_hedge(finding)}"
     return Text.assemble(
-        "rankdoctor: ", (label, _COLOURS[finding.severity]), (f": {printable(finding.summary)}", "bold")
+        "rankdoctor: ",
+        (printable(label(finding)), _COLOURS[finding.severity]),
+        (f": {printable(finding.summary)}", "bold"),
     )
 
 
@@ -135,9 +131,8 @@ def _location_lines(locations: Sequence[Location]) -> Iterator[Text]:
 
 
 def _quoted(quote: Quote, width: int = _QUOTE_WIDTH) -> str:
-    source = quote.source if quote.line is None else f"{quote.source}:{quote.line}"
-    return f"{source}: {shorten(quote.text, width)}"
+    return f"{source_of(quote)}: {shorten(quote.text, width)}"
 
 
-def _labelled(label: str, text: str, style: str = "bold") -> Text:
-    return Text.assemble("  ", (f"{label}:", style), f" {printable(text)}")
+def _labelled(name: str, text: str, style: str = "bold") -> Text:
+    return Text.assemble("  ", (f"{name}:", style), f" {printable(text)}")

@@ -58,6 +58,9 @@ class Alignment:
             for name, ranks in calls.items()
         }
 
+    def all_waits(self) -> tuple[Wait, ...]:
+        return tuple(self._waits({rank: entries for rank in self._dumps if (entries := self._unfinished(rank))}))
+
     def divergence(self) -> Divergence | None:
         odd = [
             (min(entry.created_ns for entry in entries.values()), position)

@@ -1,10 +1,39 @@
-"""Fills the page's templates."""
+"""Fills the page's templates. The page has no script and loads nothing; every value is escaped."""
+
+import functools
 
 import jinja2
 
+from rankdoctor.model import picture
+from rankdoctor.model.explanation import Explanation
 from rankdoctor.model.report import Report
-from rankdoctor.report.json_format import to_json
+from rankdoctor.model.text import count_of, name_ranks, printable
+from rankdoctor.report import wording
+from rankdoctor.report.page import network, ranks
 
 
 def to_html(report: Report) -> str:
-    return jinja2.Template("<!doctype html><pre>{{ text }}</pre>", autoescape=True).render(text=to_json(report))
+    explained = report if isinstance(report, Explanation) else Explanation(report.status)
+    page = _environment().get_template("page.html")
+    return page.render(report=report, harmless=explained.harmless, differences=explained.differences) + "\n"
+
+
+def _plain(value: object) -> object:
+    """Control characters could reorder the text, and a lone surrogate cannot be saved. Markup is a subclass of str."""
+    return printable(value) if type(value) is str else value
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or "", "templates"),
+        autoescape=True,
+        finalize=_plain,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        wording=wording, network=network, ranks=ranks, limits=picture, count_of=count_of, name_ranks=name_ranks
+    )
+    return environment

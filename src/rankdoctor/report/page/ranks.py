@@ -1,0 +1,61 @@
+"""Names sets of ranks, and lays out the map that shows every rank of a job."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from rankdoctor.model.picture import MOST_STACKS, Picture, Spans, StackGroup, count_in
+
+_MOST_SPANS = 6
+_LARGEST_MAP = 1 << 17
+_HUES = 5
+
+
+def name(spans: Spans) -> str:
+    """`rank 2`, `ranks 0-1,3`, or for an evenly scattered set `ranks 1,9,17 ... 1017`."""
+    count = count_in(spans)
+    texts = [str(first) if first == last else f"{first}-{last}" for first, last in spans]
+    if len(spans) > _MOST_SPANS:
+        shapes = {(last - first, first - before) for (before, _), (first, last) in pairwise(spans)}
+        listed = ",".join(texts[:3])
+        rest = f"... {texts[-1]}" if len(shapes) == 1 else f"and {count_in(spans[3:]):,} more"
+        return f"ranks {listed} {rest}"
+    return f"{'rank' if count == 1 else 'ranks'} {','.join(texts)}"
+
+
+def tone(group: StackGroup, index: int) -> str:
+    return "named" if group.named else f"hue{index % _HUES}"
+
+
+@dataclass(frozen=True)
+class RankMap:
+    """One square for each rank, row by row."""
+
+    columns: int
+    rows: int
+    whole: str
+    groups: list[tuple[str, str, str]]
+    """The tone, title and SVG path of each stack's ranks."""
+
+
+def map_of(picture: Picture) -> RankMap | None:
+    size = picture.size
+    if not 4 < size <= _LARGEST_MAP:
+        return None
+    columns = min(size, 64 if size <= 1024 else 128 if size <= 4096 else 256 if size <= 16384 else 1024)
+    groups = [
+        (tone(group, index), f"{name(group.ranks)}: {group.state}", "".join(_strips(group.ranks, columns, size)))
+        for index, group in enumerate(picture.stacks[:MOST_STACKS])
+    ]
+    return RankMap(columns, -(-size // columns), "".join(_strips(((0, size - 1),), columns, size)), groups)
+
+
+def _strips(spans: Spans, columns: int, size: int) -> Iterator[str]:
+    rank = 0
+    for first, last in spans:
+        rank = max(rank, first)
+        while rank <= min(last, size - 1):
+            row, column = divmod(rank, columns)
+            width = min(columns - column, last + 1 - rank, size - rank)
+            yield f"M{column} {row}h{width}v1h-{width}z"
+            rank += width
