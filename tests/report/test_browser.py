@@ -1,0 +1,123 @@
+"""The page as Chromium shows it."""
+
+import html
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+from explain import make_dumps
+from explain.explaining import CASES, invoke
+
+from rankdoctor.model.report import Report
+from rankdoctor.report.page.render import to_html
+from report.samples import cluster, everything, with_text
+
+pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+
+MARKUP = (
+    """</title></style></pre></td><script>top.ran=1</script><img src=x onerror="top.ran=1">"' x="&amp;{{7*7}}<!--"""
+)
+SCREEN = 1000
+MEASURE = """
+onload = () => {
+  const seen = {};
+  for (const frame of document.querySelectorAll("iframe")) {
+    const page = frame.contentDocument, view = frame.contentWindow;
+    const shown = selector => [...page.querySelectorAll(selector)].map(one => one.innerText.replace(/\\s+/g, " ").trim());
+    seen[frame.name] = {
+      elements: [...page.querySelectorAll("*")].map(one => [one.tagName, ...one.getAttributeNames()].join(" ")),
+      text: page.body.textContent,
+      title: page.title,
+      ran: Boolean(window.ran),
+      loaded: view.performance.getEntriesByType("resource").length,
+      overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+      height: page.documentElement.scrollHeight,
+      background: view.getComputedStyle(page.body).backgroundColor.match(/\\d+/g).map(Number),
+      sections: [...page.querySelectorAll("section")].map(one => one.id),
+      marked: shown(".marked"), lanes: shown("tr .lane .who"), named: shown("tr.named td:last-child"),
+      awaited: shown(".to"), slow: shown(".matrix .slow"), squares: shown(".matrix td").length,
+    };
+  }
+  document.body.textContent = JSON.stringify(seen);
+};
+"""
+
+
+def explained(folder, *paths):
+    invoke(*paths, "--html", folder / "page.html")
+    return (folder / "page.html").read_text()
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    """One start of the browser measures every page, each in a frame of its own."""
+    folder = tmp_path_factory.mktemp("pages")
+    make_dumps.main(
+        [
+            str(folder / "dumps"),
+            *["--ranks", "1024", "--entries", "30", "--groups", "3d", "--fault", "op", "--culprit", "341"],
+        ]
+    )
+    lines = ['File "' + MARKUP.replace('"', "") + '.py", line 1, in <b>', f"    {MARKUP}", f"KeyError: {MARKUP}"]
+    (folder / "<b>.log").write_text("".join(f"[rank1]: {line}\n" for line in lines))
+    pages = {
+        "plain": to_html(everything()),
+        "markup": to_html(with_text(everything(), lambda text: text + MARKUP)),
+        "long": to_html(with_text(everything(), lambda text: text + "x" * 300)),
+        "log": explained(folder, folder / "<b>.log"),
+        "dumps": explained(folder, folder / "dumps"),
+        "cluster": to_html(Report("ok", inspection=cluster(128, 8, slow=[343]))),
+        "phone": explained(folder, CASES["rank_exception"].path),
+        "dark": to_html(everything()),
+    }
+    frames = "".join(
+        f'<iframe name={name} width={400 if name == "phone" else 1200} height={SCREEN} srcdoc="{html.escape(page)}"'
+        f' style="color-scheme: {"dark" if name == "dark" else "light"}"></iframe>'
+        for name, page in pages.items()
+    )
+    (folder / "all.html").write_text(f"<!doctype html><meta charset=utf-8>{frames}<script>{MEASURE}</script>")
+    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", f"--user-data-dir={folder}/own"]
+    command = ["chromium", *flags, *offline, "--dump-dom", (folder / "all.html").as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    return json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
+
+
+def test_markup_in_any_field_stays_text(seen):
+    page = seen["markup"]
+    assert page["elements"] == seen["plain"]["elements"] and not page["ran"]
+    assert page["title"] == f"rankdoctor: summary{MARKUP}"
+    for field in ("summary", "fix", "code", "text", "call", "state", "context", "gap", "step", "why", "driver", "ib0"):
+        assert field + MARKUP in page["text"]
+
+
+def test_markup_in_a_log_stays_text(seen):
+    page = seen["log"]
+    assert f"KeyError: {MARKUP}" in page["text"] and "<b>.log:3" in page["text"]
+    assert not {element.split()[0] for element in page["elements"]} & {"SCRIPT", "IMG"}
+
+
+def test_every_page_loads_nothing_fits_its_window_and_starts_with_the_verdict(seen):
+    assert {name: (page["loaded"], page["overflow"], page["sections"][0]) for name, page in seen.items()} == (
+        dict.fromkeys(seen, (0, 0, "verdict"))
+    )
+
+
+def test_it_follows_the_colour_scheme(seen):
+    assert max(seen["dark"]["background"]) < 40 and min(seen["plain"]["background"]) > 220
+
+
+def test_a_thousand_ranks_take_a_few_screens(seen):
+    page = seen["dumps"]
+    assert page["sections"] == ["verdict", "timeline", "waits", "stacks"] and page["height"] < 3 * SCREEN
+    assert page["lanes"] == ["rank 341", "ranks 336-340,342-343 7 ranks"]
+    assert page["marked"][0].startswith("first divergence") and page["named"][0].startswith("broadcast")
+
+
+def test_a_thousand_ranks_links_fold_around_the_slow_one(seen):
+    page = seen["cluster"]
+    assert page["sections"] == ["verdict", "items", "routes", "links", "speeds"] and page["height"] < 2 * SCREEN
+    assert (page["slow"], page["squares"]) == (["2.3 slow NET/IB"], 9)
+    assert "rank 343 gpu-042" in page["text"] and "126 other hosts" in page["text"]

@@ -1,0 +1,101 @@
+"""The picture says what the evidence says, and stays small."""
+
+from dataclasses import replace
+
+import pytest
+from explain import make_dumps
+from explain.explaining import CASES, explain
+from match.programs import scene_of, simulate
+
+from rankdoctor.cluster.messages import decode, encode
+from rankdoctor.diagnose.picture import picture_of
+from rankdoctor.match.scene import weigh
+from rankdoctor.model import picture as limits
+from rankdoctor.model.calls import Call, Divergence, Group
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.picture import count_in
+from rankdoctor.model.source import Frame
+from rankdoctor.model.waits import Cycle, Wait
+from rankdoctor.report.page import ranks
+from rankdoctor.watcher.outcome import Outcome, outcome_of
+
+
+def members(spans):
+    return [rank for first, last in spans for rank in range(first, last + 1)]
+
+
+def test_every_cell_is_what_its_ranks_did():
+    drawn = 0
+    for seed in range(150):
+        run = simulate(seed, fault=True)
+        evidence = weigh(scene_of(run), 10)
+        if not evidence.divergence:
+            continue
+        drawn += 1
+        outcome, group = outcome_of(evidence), evidence.divergence.group
+        assert decode(encode(outcome), Outcome).picture == outcome.picture
+        (timeline,) = outcome.picture.timelines
+        assert sorted(rank for lane in timeline.lanes for rank in members(lane.ranks)) == list(group.members)
+        for lane in timeline.lanes:
+            assert timeline.first + len(lane.cells) - 1 == evidence.divergence.position
+            for rank in members(lane.ranks):
+                issued = run.programs[rank][: run.issued[rank]]
+                made = [call.op for channel, call in issued if channel.id.name == group.name][timeline.first - 1 :]
+                assert [cell.call for cell in lane.cells if cell.state != "absent"] == made[: len(lane.cells)]
+                assert lane.named == (rank in outcome.findings[0].ranks)
+    assert drawn > 100
+
+
+def test_a_healthy_job_has_no_picture():
+    assert all(outcome_of(weigh(scene_of(simulate(seed, fault=False)), 1e9)).picture is None for seed in range(30))
+    assert explain(CASES["healthy"].path)["picture"] is None
+
+
+def test_ranks_that_all_differ_are_counted_not_listed():
+    group = Group("", tuple(range(1024)), is_default=True)
+    sides = tuple({rank: Call("all_reduce", rank, elements=rank, stack=(Frame("t.py", rank),))} for rank in range(1024))
+    picture = picture_of(Evidence(divergence=Divergence(group, 9, "size", sides)), ())
+    (timeline,) = picture.timelines
+    assert (len(timeline.lanes), timeline.left_out) == (limits.MOST_LANES, 1024 - limits.MOST_LANES)
+    assert (len(picture.stacks), picture.stacks_left_out) == (limits.MOST_STACKS, 1024 - limits.MOST_STACKS)
+
+
+def test_a_long_ring_is_one_arrow():
+    group, call = Group("", tuple(range(1024)), is_default=True), Call("recv", stack=(Frame("t.py", 3),))
+    waits = [Wait(rank, replace(call, root=(rank + 1) % 1024), group, ((rank + 1) % 1024,)) for rank in range(1024)]
+    picture = picture_of(Evidence(cycle=Cycle(tuple(waits))), ())
+    (arrow,), (stack,) = picture.waits, picture.stacks
+    assert picture.cycle and arrow.merged and count_in(arrow.needs) == count_in(stack.ranks) == 1024
+
+
+def test_dumps_show_who_waits_behind_the_late_rank(tmp_path):
+    make_dumps.main(
+        [str(tmp_path), *["--ranks", "64", "--entries", "40", "--groups", "3d", "--fault", "missing", "--culprit", "9"]]
+    )
+    picture = explain(tmp_path)["picture"]
+    late, others = picture["timelines"][0]["lanes"]
+    assert (late["ranks"], late["cells"][-1]["state"], others["cells"][-1]["state"]) == ([[9, 9]], "absent", "waiting")
+    assert picture["size"] == 64 and picture["waits"][0]["needs"] == [[9, 9]]
+    assert {rank for arrow in picture["waits"] for rank in members(arrow["ranks"])} == set(range(64)) - {9}
+    next(tmp_path.glob("*_9")).unlink()
+    late = explain(tmp_path)["picture"]["timelines"][0]["lanes"][0]
+    assert late["ranks"] == [[9, 9]] and {cell["state"] for cell in late["cells"]} == {"unknown"}
+
+
+def test_a_log_never_shows_a_call_as_not_made():
+    pictures = [explain(case.path)["picture"] for case in CASES.values()]
+    lanes = [lane for picture in pictures if picture for line in picture["timelines"] for lane in line["lanes"]]
+    assert {cell["state"] for lane in lanes for cell in lane["cells"]} == {"waiting", "differs", "unknown"}
+
+
+@pytest.mark.parametrize(
+    ("some", "name"),
+    [
+        ([2], "rank 2"),
+        ([0, 1, 3], "ranks 0-1,3"),
+        (range(1, 1024, 8), "ranks 1,9,17 ... 1017"),
+        ([n * n for n in range(2, 12)], "ranks 4,9,16 and 7 more"),
+    ],
+)
+def test_names_of_ranks(some, name):
+    assert ranks.name(limits.spans_of(some)) == name
