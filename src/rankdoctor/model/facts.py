@@ -21,6 +21,8 @@ class Gpu:
     """Since the driver was loaded."""
     remapping_failed: bool | None = None
     slowed_by_hardware: bool | None = None
+    memory_activity: int | None = None
+    """The share of the time in which its memory was read or written, in per cent."""
 
 
 @dataclass(frozen=True)

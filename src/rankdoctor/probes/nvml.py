@@ -43,6 +43,7 @@ def _gpu(nvml: Any, index: int) -> Gpu:
             nvml.nvmlDeviceGetUUID(gpu),
             nvml.nvmlDeviceGetName(gpu),
             utilisation=optional(lambda: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu),
+            memory_activity=optional(lambda: nvml.nvmlDeviceGetUtilizationRates(gpu).memory),
             pids=optional(lambda: tuple(one.pid for one in nvml.nvmlDeviceGetComputeRunningProcesses(gpu))),
             uncorrected_errors=optional(lambda: nvml.nvmlDeviceGetTotalEccErrors(gpu, *uncorrected)),
             remapping_failed=optional(lambda: bool(nvml.nvmlDeviceGetRemappedRows(gpu)[3])),
