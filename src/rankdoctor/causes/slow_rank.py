@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from rankdoctor.causes._calls import place_of
+from rankdoctor.causes._calls import call_name, group_name, locate, place_of
 from rankdoctor.causes._stalls import absence_finding, stall_finding
 from rankdoctor.model.cause import Cause
 from rankdoctor.model.evidence import Evidence
-from rankdoctor.model.report import Finding
+from rankdoctor.model.report import Finding, Quote
 from rankdoctor.model.text import name_ranks
+from rankdoctor.model.waits import Straggler
 
 ID = "slow-rank"
 
@@ -26,6 +27,31 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
             "above its length. Otherwise look there for a loop that does not end."
         )
         yield stall_finding(ID, stall, slow, fix)
+    elif evidence.straggler:
+        yield _straggler(evidence.straggler)
+
+
+def _straggler(slow: Straggler) -> Finding:
+    who, others = f"rank {slow.rank}", name_ranks(set(slow.group.members) - {slow.rank})
+    call = f"{call_name(slow.call)}{place_of(slow.call.stack)}"
+    why = f": it spends longer than the others{place_of(slow.stack)}" if slow.stack else f" in {call}"
+    facts = [f"came last, alone, to {slow.times:,} collectives on {group_name(slow.group)} in {slow.run_s:.0f} s"]
+    if slow.at_most:
+        facts.append("was loading data or sleeping meanwhile; the GPUs may have had work queued for part of that time")
+    return Finding(
+        cause=ID,
+        severity="note",
+        confidence="possible" if slow.at_most else "likely",
+        summary=f"{who} kept {others} waiting for {'up to ' * slow.at_most}{slow.share:.0%} of the run{why}",
+        fix=f"Compare {who}'s work{place_of(slow.stack) or f' before {call}'} with the others': its share of the "
+        "data, its storage, and anything that it alone does.",
+        ranks=(slow.rank,),
+        locations=(
+            *locate([slow.rank], slow.stack, "spends longer here", 3),
+            *locate([slow.rank], slow.call.stack, "comes last here"),
+        ),
+        evidence=tuple(Quote(who, None, fact) for fact in facts),
+    )
 
 
 CAUSE = Cause(
@@ -37,7 +63,10 @@ CAUSE = Cause(
     what="""
         One rank does something long on its own, such as saving a checkpoint, evaluating or preparing data, while the
         others wait in their next collective. It is harmless until it outlasts the process group's timeout, which is
-        10 minutes by default on NCCL.""",
+        10 minutes by default on NCCL.
+
+        A rank that is a little late in every step sets the pace of the whole job. `rankdoctor run` notes that at the
+        end, with the share of the time that the others waited.""",
     confirm="""
         The late rank keeps using the processor or moving between lines, and its progress bar is still advancing when
         the others time out.""",

@@ -4,7 +4,7 @@ import os
 import sys
 
 from ..wire import names
-from . import endings, pulse
+from . import endings, errors, pulse
 from .recorder import recorder
 
 Claim = tuple[str, int, int]
@@ -59,7 +59,8 @@ def _launcher_job() -> str:
 def _claim(claim: Claim) -> None:
     if recorder.page is None:
         local_size = os.environ.get("LOCAL_WORLD_SIZE", "")
-        recorder.open("rank", command=sys.orig_argv[1:9], python=sys.executable, local_size=local_size, parent=_owner())
+        python = {"python": sys.executable, "sees_handlers": errors.SEES_EVERY_HANDLER}
+        recorder.open("rank", command=sys.orig_argv[1:9], local_size=local_size, parent=_owner(), **python)
         os.environ[names.OWNER_ENV] = str(os.getpid())
         endings.install()
         pulse.start(pulse.RANK_PERIOD_S)

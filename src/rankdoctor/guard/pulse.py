@@ -1,4 +1,4 @@
-"""A thread that shows the process is alive, and says where it is whenever it goes quiet.
+"""A thread that shows the process is alive, and says where it is: twice a second, and whenever it goes quiet.
 
 It is started with `_thread`, so that scripts which list or join their threads do not see it.
 """
@@ -51,7 +51,7 @@ class _Pulse:
         self.stopped = False
         self._period_s = period_s
         self._activity = 0
-        self._sample_due = 0.0
+        self._sample_due = self._sampled = 0.0
         self._position: object = None
         self._moved_ns = 0
         self.stacks = os.open(names.stacks_path(recorder.folder, recorder.process), os.O_WRONLY | os.O_CREAT, 0o600)
@@ -83,8 +83,8 @@ class _Pulse:
         activity = words[page.MARK_AT] + sum(action() for action in on_beat)
         if activity != self._activity:
             self._activity, self._sample_due = activity, now + _QUIET_BEFORE_SAMPLE_S
-        elif now >= self._sample_due:
-            self._sample_due = now + _SAMPLE_EVERY_S
+        if now >= min(self._sample_due, self._sampled + _SAMPLE_EVERY_S):
+            self._sampled, self._sample_due = now, now + _SAMPLE_EVERY_S
             self._sample()
 
     def _sample(self) -> None:
@@ -101,6 +101,7 @@ class _Pulse:
             recorder.words[page.MOVES] += 1
         sample = {
             **summarise(stack),
+            "innermost": stack[0][2] if stack else "",
             "at": now,
             "moved_at": self._moved_ns,
             "threads": others[:8],

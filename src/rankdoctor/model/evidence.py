@@ -7,7 +7,7 @@ from rankdoctor.model.calls import Crossing, Divergence, Group, GroupConflict, H
 from rankdoctor.model.logs import Logs
 from rankdoctor.model.ranks import Ending, RankState
 from rankdoctor.model.snapshot import Scene
-from rankdoctor.model.waits import Cycle, Stall, Wait
+from rankdoctor.model.waits import Cycle, Stall, Straggler, Wait
 from rankdoctor.model.wiring import LostNode, SharedGpu, Wiring
 
 
@@ -39,6 +39,10 @@ class Evidence:
     histories: Mapping[Group, Mapping[int, History]] = field(default_factory=dict, compare=False, repr=False)
     dumped_waits: tuple[Wait, ...] = field(default=(), compare=False, repr=False)
     """The live ranks, or else the dumps' calls and waits, from which the rest was worked out. For the picture."""
+    straggler: Straggler | None = None
+    """Only for a job that ended well."""
+    ranks_ended_by: int | None = None
+    """The signal that ended the ranks when none had failed, and none was seen to reach the job from outside."""
 
     def rank(self, rank: int) -> RankState:
         return self.ranks.get(rank) or RankState(rank)

@@ -59,3 +59,21 @@ class Stall:
     """The job ended, or is being stopped, during the stall."""
     progress: Quote | None = None
     """A progress bar that was still moving when the wait ran out."""
+
+
+@dataclass(frozen=True)
+class Straggler:
+    """A rank that, time after time, was the only one that its group lacked."""
+
+    rank: int
+    group: Group
+    call: Call
+    """The one for which it was late longest."""
+    share: float
+    """Of the run's time."""
+    times: int
+    run_s: float
+    stack: Stack = ()
+    """Where it spent more time than the others."""
+    at_most: bool = False
+    """The others' GPUs may have had work queued for part of that time."""

@@ -65,7 +65,7 @@ class Attempt:
         self.channels: dict[ChannelId, Channel] = {}
         self.ambiguous = False
         """Two live processes claim one rank, so calls cannot be paired."""
-        self._sites = sites
+        self.sites = sites
         self._past_crossings: list[Crossing] = []
         self._missed = 0
 
@@ -93,7 +93,7 @@ class Attempt:
     def attach(self, member: Member, event: Event, reader: RingReader) -> None:
         identity = _channel_id(event)
         if identity not in self.channels:
-            self.channels[identity] = Channel(identity, self.size, self._sites)
+            self.channels[identity] = Channel(identity, self.size, self.sites)
         self.channels[identity].attach(member.rank, reader, event["peers"])
 
     def follow(self, clock_s: float) -> None:
@@ -177,7 +177,7 @@ class Attempt:
         return Scene(self.size, ranks, self.fixed_roster)
 
     def _snapshot(self, member: Member, clock_s: float, focus: Focus, depth: int, final: bool) -> Snapshot:
-        process, sites = member.process, self._sites
+        process, sites = member.process, self.sites
         quiet_s = clock_s - member.progress_s
         aborted = process.exit_code in (-signal.SIGABRT, -signal.SIGTERM)
         tracks = {
@@ -224,7 +224,7 @@ class Attempt:
         )
 
     def _definition(self, event: Event) -> Definition:
-        call = Call(event["op"], stack=self._sites.stack(event["site"]), at_ns=event["at"])
+        call = Call(event["op"], stack=self.sites.stack(event["site"]), at_ns=event["at"])
         return Definition(Members(event["members"] or ()), call, event["blocks"], event["state"])
 
     def _doing(self, member: Member, position: Position, quiet_s: float) -> LateRank:

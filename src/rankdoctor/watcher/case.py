@@ -5,6 +5,7 @@ from rankdoctor.watcher.attempt import Attempt
 from rankdoctor.watcher.court import Limits
 from rankdoctor.watcher.judge import Judge
 from rankdoctor.watcher.outcome import AddOutput, Outcome, concluded, ongoing, outcome_of
+from rankdoctor.watcher.pace import Pace
 from rankdoctor.watcher.process import Process
 
 
@@ -12,6 +13,7 @@ class Case:
     def __init__(self, attempt: Attempt, limits: Limits) -> None:
         self.attempt = attempt
         self.judge = Judge(attempt, limits)
+        self._pace = Pace(attempt)
         self.outcome = Outcome()
         """As last shown to the user."""
         self.stopped = False
@@ -23,6 +25,7 @@ class Case:
 
     def tick(self, clock_s: float, add_output: AddOutput) -> Outcome | None:
         """None if the judge did not look."""
+        self._pace.follow(clock_s)
         return ongoing(self.judge.court, add_output) if self.judge.tick(clock_s) else None
 
     def interrupt(self, clock_s: float, number: int) -> None:
@@ -37,4 +40,7 @@ class Case:
             court.rule(*self.judge.look(clock_s), clock_s)  # the command has left its ranks running in the background
         else:
             court.conclude(*self.judge.look(clock_s, final=True), clock_s)
-        return concluded(court, None if self.stopped and not exit_code else exit_code, add_output)
+        outcome = concluded(court, None if self.stopped and not exit_code else exit_code, add_output)
+        if exit_code == 0 and not outcome.findings and (straggler := self._pace.straggler()):
+            return outcome_of(Evidence(court.ruling.evidence.ranks, gaps=outcome.gaps, straggler=straggler))
+        return outcome

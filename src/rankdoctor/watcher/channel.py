@@ -12,7 +12,7 @@ from rankdoctor.watcher.rings import Record, RingReader
 from rankdoctor.watcher.sites import Sites
 from rankdoctor.wire import ring
 
-_REACH = ring.SLOTS - 256
+REACH = ring.SLOTS - 256
 """How far back a ring is safe to read while it is being written."""
 _LATEST_TRANSFERS = 32
 _MOST_CROSSINGS = 256
@@ -80,7 +80,7 @@ class Channel:
         after, member.compared = min(member.compared, count), count
         if after == count:
             return
-        start = min(max(after, count - _REACH, self.reference.base), count)
+        start = min(max(after, count - REACH, self.reference.base), count)
         self.missed += start - after if len(self.group.members) > 1 else 0
         columns = [reader.column(word, start, count) for word in COLUMNS]
         differing, crossing = self.reference.compare(start, columns)
@@ -121,7 +121,7 @@ class Channel:
     def _tally_new(self, member: _Member, reader: RingReader) -> None:
         count, after = reader.count, member.tallied
         member.tallied = count
-        if count - after > _REACH:
+        if count - after > REACH:
             member.posted = None
         if member.posted is None or count <= after:
             return

@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import os
+import re
 from typing import NamedTuple
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PR_SET_CHILD_SUBREAPER = 36
+_SHARED_MEMORY = re.compile(r"/dev/shm/(?:nccl-\w+|torch_\d+_\w+)$", re.MULTILINE)
 
 
 class Stat(NamedTuple):
@@ -26,6 +28,13 @@ def stat(pid: int, main_thread: bool = False) -> Stat | None:
         return Stat(fields[0].decode(), cpu_s, int(fields[19]), int(fields[49]) if len(fields) > 49 else 0)
     except (OSError, IndexError):
         return None
+
+
+def unscheduled_ns(pid: int) -> int | None:
+    """How long, in all, the main thread has been ready to run and waiting for a processor."""
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/schedstat", "rb", buffering=0) as file:
+        return int(file.read().split()[1])
+    return None
 
 
 def has_signal(pid: int, field: str, number: int) -> bool:
@@ -51,3 +60,10 @@ def signal_thread(pid: int, thread: int, number: int) -> None:
 def adopt_orphans() -> None:
     """Make this process the parent of the job's orphans, so that they can be found and are known to be ours."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def shared_memory_of(pid: int) -> list[str]:
+    """The files of NCCL and torch that the process has mapped, and would leave behind if it were killed."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", errors="replace") as maps:
+        return _SHARED_MEMORY.findall(maps.read())
+    return []
