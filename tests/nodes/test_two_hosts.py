@@ -79,6 +79,8 @@ def test_a_mismatch_is_named_although_the_clocks_differ_by_days(hosts):
     hosts.run(f"{shifted} {run(layout, HARNESS, 'mismatches.skips_a_bad_batch')}")
     finding = hosts.common_finding()
     assert (finding["cause"], finding["ranks"], finding["hosts"]) == ("uneven-inputs", [2], ["host1"])
+    assert hosts.report(0)["picture"] == hosts.report(1)["picture"]
+    assert hosts.report(0)["picture"]["timelines"][0]["lanes"][0]["ranks"] == [[2, 2]]
     assert hosts.codes == [1, 1]
 
 

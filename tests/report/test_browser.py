@@ -7,8 +7,8 @@ import shutil
 import subprocess
 
 import pytest
-from explain import make_dumps
 from explain.explaining import CASES, invoke
+from explain.test_dumps import generate
 
 from rankdoctor.model.report import Report
 from rankdoctor.report.page.render import to_html
@@ -25,7 +25,7 @@ onload = () => {
   const seen = {};
   for (const frame of document.querySelectorAll("iframe")) {
     const page = frame.contentDocument, view = frame.contentWindow;
-    const shown = selector => [...page.querySelectorAll(selector)].map(one => one.innerText.replace(/\\s+/g, " ").trim());
+    const shown = kind => [...page.querySelectorAll(kind)].map(one => one.innerText.replace(/\\s+/g, " ").trim());
     seen[frame.name] = {
       elements: [...page.querySelectorAll("*")].map(one => [one.tagName, ...one.getAttributeNames()].join(" ")),
       text: page.body.textContent,
@@ -37,7 +37,7 @@ onload = () => {
       background: view.getComputedStyle(page.body).backgroundColor.match(/\\d+/g).map(Number),
       sections: [...page.querySelectorAll("section")].map(one => one.id),
       marked: shown(".marked"), lanes: shown("tr .lane .who"), named: shown("tr.named td:last-child"),
-      awaited: shown(".to"), slow: shown(".matrix .slow"), squares: shown(".matrix td").length,
+      slow: shown(".matrix .slow"), squares: shown(".matrix td").length,
     };
   }
   document.body.textContent = JSON.stringify(seen);
@@ -54,12 +54,7 @@ def explained(folder, *paths):
 def seen(tmp_path_factory):
     """One start of the browser measures every page, each in a frame of its own."""
     folder = tmp_path_factory.mktemp("pages")
-    make_dumps.main(
-        [
-            str(folder / "dumps"),
-            *["--ranks", "1024", "--entries", "30", "--groups", "3d", "--fault", "op", "--culprit", "341"],
-        ]
-    )
+    generate(folder / "dumps", "--ranks 1024 --groups 3d --fault op --culprit 341")
     lines = ['File "' + MARKUP.replace('"', "") + '.py", line 1, in <b>', f"    {MARKUP}", f"KeyError: {MARKUP}"]
     (folder / "<b>.log").write_text("".join(f"[rank1]: {line}\n" for line in lines))
     pages = {
@@ -111,7 +106,7 @@ def test_it_follows_the_colour_scheme(seen):
 
 def test_a_thousand_ranks_take_a_few_screens(seen):
     page = seen["dumps"]
-    assert page["sections"] == ["verdict", "timeline", "waits", "stacks"] and page["height"] < 3 * SCREEN
+    assert page["sections"] == ["verdict", "timeline", "waits", "stacks", "others"] and page["height"] < 3 * SCREEN
     assert page["lanes"] == ["rank 341", "ranks 336-340,342-343 7 ranks"]
     assert page["marked"][0].startswith("first divergence") and page["named"][0].startswith("broadcast")
 

@@ -20,7 +20,7 @@ def test_every_command_that_reports_takes_it():
 
 
 def test_a_stalled_job_is_drawn_and_its_folder_gives_the_same_page(start, tmp_path):
-    flags = ("--stall-notice", "1", "--stall-timeout", "4", "--html", "pages/job.html")
+    flags = ("--stall-notice", "1", "--stall-timeout", "2", "--html", "pages/job.html")
     job = start(watched("stalls.late_behind_another", 3, *flags))
     assert job.wait() == 1
     picture, (late,) = job.report["picture"], job.finding["ranks"]

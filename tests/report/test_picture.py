@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import pytest
-from explain import make_dumps
 from explain.explaining import CASES, explain
+from explain.test_dumps import generate
 from match.programs import scene_of, simulate
 
 from rankdoctor.cluster.messages import decode, encode
@@ -69,9 +69,7 @@ def test_a_long_ring_is_one_arrow():
 
 
 def test_dumps_show_who_waits_behind_the_late_rank(tmp_path):
-    make_dumps.main(
-        [str(tmp_path), *["--ranks", "64", "--entries", "40", "--groups", "3d", "--fault", "missing", "--culprit", "9"]]
-    )
+    generate(tmp_path, "--ranks 64 --groups 3d --fault missing --culprit 9")
     picture = explain(tmp_path)["picture"]
     late, others = picture["timelines"][0]["lanes"]
     assert (late["ranks"], late["cells"][-1]["state"], others["cells"][-1]["state"]) == ([[9, 9]], "absent", "waiting")
