@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from rankdoctor.model.report import Confidence, Finding, Quote, Severity
-from rankdoctor.model.text import count_of, rank_ranges
+from rankdoctor.model.text import count_of, name_hosts, rank_ranges
 from rankdoctor.model.wiring import Contact, Layout, Wiring
 
 _MOST_HOSTS = 4
@@ -69,9 +69,7 @@ def _node_rank(layout: Layout) -> str:
 
 
 def _hosts(layouts: Iterable[Layout]) -> str:
-    names = sorted(layout.host for layout in layouts)
-    more = f" and {len(names) - _MOST_HOSTS} more" if len(names) > _MOST_HOSTS else ""
-    return " and ".join(names) if len(names) <= 2 else ", ".join(names[:_MOST_HOSTS]) + more
+    return name_hosts(layout.host for layout in layouts)
 
 
 def unreachable_master(contact: Contact | None) -> Iterator[Finding]:

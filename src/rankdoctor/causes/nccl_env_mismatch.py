@@ -10,14 +10,14 @@ from rankdoctor.model.logs import Logs, Message
 from rankdoctor.model.report import Finding
 
 ID = "nccl-env-mismatch"
-_MUST_AGREE = re.compile(
+MUST_AGREE = re.compile(
     r"NCCL_(?:ALGO|PROTO|NET|IB_DISABLE|\w*BUFFSIZE|NTHREADS|M(?:IN|AX)_(?:NCHANNELS|NRINGS|CTAS)|NSOCKS_PERTHREAD"
     r"|SOCKET_NTHREADS|IB_QPS_PER_CONNECTION|CROSS_NIC|COLLNET_ENABLE|NVLS_ENABLE|P2P_NET_CHUNKSIZE)"
 )
 
 
 def infer(logs: Logs) -> Iterator[Finding]:
-    settings = [hit for hit in logs.find(messages.NCCL_SETTING) if _MUST_AGREE.fullmatch(hit.values["name"])]
+    settings = [hit for hit in logs.find(messages.NCCL_SETTING) if MUST_AGREE.fullmatch(hit.values["name"])]
     # A host shows that a variable is unset only if its log goes on past the point where NCCL reads it.
     settled = {origin(hit): hit for hit in logs.find(messages.ROUTE)}
     networks = {origin(hit): hit for hit in logs.find(messages.NETWORK)}

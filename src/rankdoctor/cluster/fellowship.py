@@ -1,7 +1,6 @@
 """This node's place in a job of several: finds the store, takes part in the exchange, and leads it if it is chosen."""
 
 import contextlib
-import ipaddress
 import socket
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +11,10 @@ from rankdoctor.cluster.link import Exchange, Link
 from rankdoctor.cluster.local import LocalView
 from rankdoctor.cluster.messages import Board, encode
 from rankdoctor.cluster.node import Node, StoreLost, results
-from rankdoctor.cluster.outcomes import wiring_outcome, with_losses
+from rankdoctor.cluster.outcomes import contact_of, wiring_outcome, with_losses
 from rankdoctor.model.report import has_error
 from rankdoctor.model.snapshot import Scene
-from rankdoctor.model.wiring import Contact, Layout, LostNode, Wiring
+from rankdoctor.model.wiring import Layout, LostNode, Wiring
 from rankdoctor.watcher.attempt import Attempt
 from rankdoctor.watcher.court import Limits
 from rankdoctor.watcher.outcome import Outcome
@@ -96,8 +95,9 @@ class Fellowship:
             node.view, node.outcome = LocalView(attempt, node.view.number + 1 if node.view else 1), None
         if not self.is_over:
             self._link.drive(self._exchange)
-        if node.unreachable and clock_s - self._began_s >= self._limits.stall_notice_s and node.layout.most_nodes:
-            self._contact = wiring_outcome(Wiring(contact=_contact(node, clock_s - self._began_s)))
+        waited_s = clock_s - self._began_s
+        if node.unreachable and waited_s >= self._limits.stall_notice_s and node.layout.most_nodes:
+            self._contact = wiring_outcome(Wiring(contact=contact_of(node.layout, node.unreachable, waited_s)))
         if self._closing_s is not None and (
             not self.is_led or clock_s - self._closing_s > self._patience_s() + 2 * _LAST_ROUNDS_S
         ):
@@ -166,14 +166,3 @@ def layout_of(attempt: Attempt) -> Layout | None:
 
 def _has_error(outcome: Outcome | None) -> bool:
     return outcome is not None and has_error(outcome.findings)
-
-
-def _contact(node: Node, seconds: float) -> Contact:
-    contact = Contact(node.layout, node.unreachable, round(seconds))
-    if node.unreachable != "refused":
-        return contact
-    with contextlib.suppress(OSError), socket.socket() as probe:
-        address = socket.gethostbyname(node.layout.master)
-        probe.bind((address, 0))  # possible only on an address of this machine
-        return replace(contact, master_is_here=True, master_is_loopback=ipaddress.ip_address(address).is_loopback)
-    return contact

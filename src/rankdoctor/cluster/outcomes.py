@@ -1,5 +1,8 @@
 """The outcomes that only a job of several nodes can have: faults in its wiring, and nodes that are lost."""
 
+import contextlib
+import ipaddress
+import socket
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,9 +12,20 @@ from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import has_error
 from rankdoctor.model.snapshot import Scene
 from rankdoctor.model.text import name_ranks
-from rankdoctor.model.wiring import LostNode, Wiring
+from rankdoctor.model.wiring import Contact, Layout, LostNode, Wiring
 from rankdoctor.watcher.court import Limits
 from rankdoctor.watcher.outcome import Outcome
+
+
+def contact_of(layout: Layout, reason: str, seconds: float) -> Contact:
+    contact = Contact(layout, reason, round(seconds))
+    if reason != "refused":
+        return contact
+    with contextlib.suppress(OSError), socket.socket() as probe:
+        address = socket.gethostbyname(layout.master)
+        probe.bind((address, 0))  # possible only on an address of this machine
+        return replace(contact, master_is_here=True, master_is_loopback=ipaddress.ip_address(address).is_loopback)
+    return contact
 
 
 def wiring_outcome(wiring: Wiring) -> Outcome:

@@ -17,7 +17,7 @@ def alongside(arguments: Any) -> Iterator[None]:
     """Wraps torchrun's own run, whose parsed flags are `arguments`."""
     folder, stores, layout = os.environ.get(names.FOLDER_ENV), [], None
     with contextlib.suppress(Exception):  # torchrun will say what is wrong with its flags; our failure costs no job
-        if folder and (layout := _layout(arguments)):
+        if folder and (layout := layout_fields(arguments)):
             stores = _keep_stores()
             _fork_proxy(folder, layout)
     failed = True
@@ -31,7 +31,7 @@ def alongside(arguments: Any) -> Iterator[None]:
                 hold.wait(names.launcher_hold_path(folder), _LONGEST_HOLD_S)
 
 
-def _layout(arguments: Any) -> dict[str, Any] | None:
+def layout_fields(arguments: Any) -> dict[str, Any] | None:
     """The fields of a `Layout`, or None for a job of one node or with a rendezvous that has no c10d store."""
     from torch.distributed import run
     from torch.distributed.elastic.rendezvous import utils

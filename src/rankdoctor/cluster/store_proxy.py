@@ -32,6 +32,24 @@ class Unreachable(Exception):
     """Its argument is `unresolved`, `refused`, `no-route`, `silent` or `not-a-store`."""
 
 
+def connect(host: str, port: int, prefix: str) -> Any:
+    from torch.distributed import PrefixStore, TCPStore
+
+    try:  # torch would retry for its whole timeout, and not say why
+        socket.create_connection((host, port), _CONNECT_S).close()
+    except (socket.gaierror, UnicodeError) as error:
+        raise Unreachable("unresolved") from error
+    except OSError as error:
+        reasons = {errno.ECONNREFUSED: "refused", errno.EHOSTUNREACH: "no-route", errno.ENETUNREACH: "no-route"}
+        raise Unreachable(reasons.get(error.errno or 0, "silent")) from error
+    try:
+        client = TCPStore(host, port, timeout=timedelta(seconds=_HANDSHAKE_S), wait_for_workers=False)
+    except Exception as error:
+        raise Unreachable("not-a-store") from error
+    client.set_timeout(timedelta(seconds=_TIMEOUT_S))
+    return PrefixStore(prefix, client)
+
+
 class Store:
     def __init__(self) -> None:
         self._store: Any = None
@@ -47,21 +65,7 @@ class Store:
             return "lost"
 
     def connect(self, host: str, port: int, prefix: str) -> None:
-        from torch.distributed import PrefixStore, TCPStore
-
-        try:  # torch would retry for its whole timeout, and not say why
-            socket.create_connection((host, port), _CONNECT_S).close()
-        except (socket.gaierror, UnicodeError) as error:
-            raise Unreachable("unresolved") from error
-        except OSError as error:
-            reasons = {errno.ECONNREFUSED: "refused", errno.EHOSTUNREACH: "no-route", errno.ENETUNREACH: "no-route"}
-            raise Unreachable(reasons.get(error.errno or 0, "silent")) from error
-        try:
-            client = TCPStore(host, port, timeout=timedelta(seconds=_HANDSHAKE_S), wait_for_workers=False)
-        except Exception as error:
-            raise Unreachable("not-a-store") from error
-        client.set_timeout(timedelta(seconds=_TIMEOUT_S))
-        self._store = PrefixStore(prefix, client)
+        self._store = connect(host, port, prefix)
 
     def set(self, values: dict[str, bytes]) -> None:
         self._store.multi_set(list(values), list(values.values()))

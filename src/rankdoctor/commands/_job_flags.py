@@ -8,11 +8,19 @@ from typing import Any, TypeVar
 import click
 
 from rankdoctor.commands._output import html_option
+from rankdoctor.launch.torchrun import split_arguments
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-class _Seconds(click.FloatRange):
+class AmongTorchrunFlags(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [option for option in self.get_params(ctx) if isinstance(option, click.Option)]
+        mine, theirs = split_arguments(args, {name: not option.is_flag for option in options for name in option.opts})
+        return super().parse_args(ctx, [*mine, "--", *theirs] if theirs else mine)
+
+
+class Seconds(click.FloatRange):
     name = "seconds"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
@@ -21,7 +29,7 @@ class _Seconds(click.FloatRange):
 
 
 def job_options(function: _F) -> _F:
-    positive = _Seconds(min=0, min_open=True)
+    positive = Seconds(min=0, min_open=True)
     options = [
         click.option(
             "--report-dir", type=click.Path(path_type=Path), help="Keep DIR/report.json current.", metavar="DIR"
@@ -46,7 +54,7 @@ def job_options(function: _F) -> _F:
         click.option(
             "--stop-grace",
             "stop_grace_s",
-            type=_Seconds(min=0),
+            type=Seconds(min=0),
             default=30.0,
             show_default=True,
             help="Time between SIGTERM and SIGKILL.",

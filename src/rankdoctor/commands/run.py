@@ -8,22 +8,15 @@ from typing import Any
 import click
 
 from rankdoctor.commands._job import run_job
-from rankdoctor.commands._job_flags import job_options
+from rankdoctor.commands._job_flags import AmongTorchrunFlags, job_options
 from rankdoctor.launch import slurm
 from rankdoctor.launch.options import Options
-from rankdoctor.launch.torchrun import asks_for_one_node, split_arguments, torchrun_command
+from rankdoctor.launch.torchrun import asks_for_one_node, torchrun_command
 from rankdoctor.model.report import Finding, Report, has_error
 from rankdoctor.report.notices import say
 
 
-class _AmongTorchrunFlags(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        options = [option for option in self.get_params(ctx) if isinstance(option, click.Option)]
-        mine, theirs = split_arguments(args, {name: not option.is_flag for option in options for name in option.opts})
-        return super().parse_args(ctx, [*mine, "--", *theirs] if theirs else mine)
-
-
-@click.command("run", cls=_AmongTorchrunFlags)
+@click.command("run", cls=AmongTorchrunFlags)
 @job_options
 @click.option(
     "--config",

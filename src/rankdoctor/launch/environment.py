@@ -20,6 +20,7 @@ def guarded(user: Mapping[str, str], folder: str, options: Options) -> dict[str,
     environment.pop(names.OWNER_ENV, None)
     environment[names.FOLDER_ENV] = folder
     environment[names.MACHINE_ENV] = names.machine()
+    environment[names.WATCHER_ENV] = str(os.getpid())
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT_FOLDER, user.get("PYTHONPATH")]))
     if options.share_gpu:
         environment[names.SHARE_GPU_ENV] = "1"

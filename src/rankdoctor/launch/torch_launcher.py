@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from rankdoctor.cluster import relay
 from rankdoctor.launch import legacy, slurm, torch_workers
-from rankdoctor.model.errors import BAD_INPUT_EXIT_CODE
+from rankdoctor.model.errors import BAD_INPUT_EXIT_CODE, BadInput
 from rankdoctor.model.text import printable
 from rankdoctor.wire import names
 
@@ -27,7 +27,11 @@ def main() -> None:
     parser.error = lambda message: _refuse(_reworded(message, parser))
     arguments = parser.parse_args()
     _check_script(arguments)
-    task, rank_flag = _wire_from_slurm(parser, arguments), _rank_flag(arguments)
+    try:
+        task = wire_from_slurm(parser, arguments, sys.argv[1:])
+    except BadInput as error:
+        _refuse(str(error))
+    rank_flag = _rank_flag(arguments)
     if rank_flag or (task and task.node_tasks > 1):
         torch_workers.adjust(arguments, task, rank_flag)
     configure = run.config_from_args
@@ -43,13 +47,13 @@ def main() -> None:
         record(run.run)(arguments)
 
 
-def _wire_from_slurm(parser: Any, arguments: Any) -> slurm.Task | None:
+def wire_from_slurm(parser: Any, arguments: Any, words: list[str]) -> slurm.Task | None:
     """Fill in the flags that the user left out. Gives the task, if the job is laid out by SLURM's variables."""
     task = slurm.current_task(os.environ, os.getppid())
     if task is None:
         return None
     # argparse leaves alone what the namespace already holds, so only the flags that were typed lose their None.
-    typed = parser.parse_args(namespace=argparse.Namespace(**dict.fromkeys(vars(arguments))))
+    typed = parser.parse_args(words, namespace=argparse.Namespace(**dict.fromkeys(vars(arguments))))
     given = {
         name: value
         for name, value in vars(arguments).items()
@@ -57,8 +61,8 @@ def _wire_from_slurm(parser: Any, arguments: Any) -> slurm.Task | None:
     }
     try:
         flags = slurm.derived_flags(task, given, os.environ)
-    except ValueError:
-        _refuse(f"MASTER_PORT is not a number: {os.environ.get('MASTER_PORT')}")
+    except ValueError as error:
+        raise BadInput(f"MASTER_PORT is not a number: {os.environ.get('MASTER_PORT')}") from error
     vars(arguments).update(flags)
     return task if flags else None
 

@@ -47,6 +47,8 @@ class Finding:
     evidence: tuple[Quote, ...] = ()
     settings: Mapping[str, str] = field(default_factory=dict)
     knock_on_errors: int = 0
+    unset: tuple[str, ...] = ()
+    """Variables to remove, as part of the cure that `settings` begins."""
 
 
 @dataclass(frozen=True)

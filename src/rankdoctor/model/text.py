@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import groupby
 
 _MOST_RANGES = 8
+_MOST_HOSTS = 4
 _LONGEST_LABEL = 300
 
 
@@ -44,3 +45,10 @@ def one_line(text: str) -> str:
 
 def shorten(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def name_hosts(hosts: Iterable[str]) -> str:
+    """`a and b`, or `a, b, c, d and 3 more`."""
+    names = sorted(hosts)
+    more = f" and {len(names) - _MOST_HOSTS} more" if len(names) > _MOST_HOSTS else ""
+    return " and ".join(names) if len(names) <= 2 else ", ".join(names[:_MOST_HOSTS]) + more

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import time
 from collections.abc import Collection, Iterable
@@ -17,7 +16,6 @@ _SAMPLE_NS = 8 * 10**8
 _HANDLER_START_S = 2.0
 _OWN_EXIT_S = 1.0
 _LEFTOVER_GRACE_S = 2.0
-_SHARED_MEMORY = re.compile(r"/dev/shm/(?:nccl-\w+|torch_\d+_\w+)$", re.MULTILINE)
 
 
 @dataclass
@@ -46,8 +44,7 @@ class Stopper:
             with contextlib.suppress(psutil.Error, OSError):
                 target = self._targets[process] = _Target(psutil.Process(process.pid), process in blocked, due_ns)
                 self._descendants.update(target.handle.children(recursive=True))
-                with open(f"/proc/{process.pid}/maps", errors="replace") as maps:
-                    self._shared_memory.update(_SHARED_MEMORY.findall(maps.read()))
+                self._shared_memory.update(linux.shared_memory_of(process.pid))
         self.tick()
 
     def tick(self) -> None:

@@ -7,9 +7,16 @@ import os
 
 FOLDER_ENV = "RANKDOCTOR_RECORDS"
 MACHINE_ENV = "RANKDOCTOR_MACHINE"
+WATCHER_ENV = "RANKDOCTOR_WATCHER"
 SHARE_GPU_ENV = "RANKDOCTOR_SHARE_GPU"
 OWNER_ENV = "RANKDOCTOR_OWNER"
 """The process id of the rank that a process descends from, so that its helpers are not taken for ranks."""
+
+
+def is_transport_variable(name: str) -> bool:
+    """One of NCCL's or Gloo's settings, which a check reads and reports. No other variable is."""
+    is_secret = any(word in name for word in ("TOKEN", "SECRET", "PASSW", "CREDENTIAL", "_KEY"))
+    return name.startswith(("NCCL_", "GLOO_")) and not is_secret
 
 
 def machine() -> str:

@@ -1,0 +1,127 @@
+"""After a failed trial: searches for a cure, repeats the failure, and bisects it, within a budget of time."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from rankdoctor.checkup import conclusions
+from rankdoctor.checkup.culprits import find_culprits
+from rankdoctor.checkup.knobs import Knob, available, changes_on
+from rankdoctor.checkup.roster import Roster
+from rankdoctor.checkup.search import OutOfTime, find_cure
+from rankdoctor.checkup.trials import Deadlines, Setup, Trials
+from rankdoctor.model.report import Finding, Quote
+from rankdoctor.model.text import name_ranks
+from rankdoctor.model.trials import START, Trial
+
+GLOO_BYTES = 4 << 20
+_BUDGET_STEPS = 8
+"""The search ends within this many times the deadline for a step: 80 s unless --timeout is given."""
+_SHORTEST_STEP_S = 3.0
+_MARGIN = 5
+
+
+@dataclass(frozen=True)
+class Solution:
+    finding: Finding
+    passing: Trial | None = None
+    """Under the finding's settings."""
+    gaps: tuple[str, ...] = ()
+
+
+class Investigation:
+    def __init__(self, trials: Trials, roster: Roster, setup: Setup, tell: Callable[[str], None]) -> None:
+        self._trials, self._roster, self._setup, self._tell = trials, roster, setup, tell
+        self._budget_s = _BUDGET_STEPS * setup.deadlines.step_s
+        self._longest_s = trials.elapsed_s
+        self._passing: dict[tuple[Knob, ...], Trial] = {}
+
+    def solve(self, failure: Trial, surveyed: Finding | None, interfaces: Sequence[str], bisects: bool) -> Solution:
+        """`surveyed` is what the network probes found, and `interfaces` are those that they reached on each node."""
+        roster, first = self._roster, failure.failures[0]
+        known = surveyed or conclusions.named_by_failures(failure)
+        if surveyed:  # the failure is its proof
+            known = replace(surveyed, confidence="certain")
+        if first.step == START or first.kind == "stopped":  # no setting of the transport bears on these
+            finding = conclusions.uncured(failure, known, False, roster.hosts)
+            alike = tuple(one.rank for one in failure.failures if (one.kind, one.step) == (first.kind, first.step))
+            return Solution(replace(finding, ranks=alike, hosts=roster.hosts_of(alike)))
+        knobs = available(self._setup.backend, roster.facts, interfaces, roster.gpus_together)
+        cure = find_cure(knobs, _hinted(knobs, failure, known), self._passes)
+        gaps = [] if cure.is_complete else ["the search ran out of time, so other or fewer settings may do"]
+        if cure.knobs:
+            if not known and self._passes_unchanged():
+                finding = conclusions.uncured(failure, None, False, roster.hosts)
+                return Solution(replace(finding, summary=f"{finding.summary}, but it passed when tried again"))
+            finding = conclusions.cured(failure, cure.knobs, roster.number, known)
+        else:
+            finding = conclusions.uncured(failure, known, self._gloo_works(interfaces), roster.hosts)
+        if bisects and not surveyed and not _is_users_setting(cure.knobs):
+            finding = self._with_culprits(finding)
+        return Solution(finding, self._passing.get(cure.knobs), tuple(gaps))
+
+    def _run(self, what: str, groups: Sequence[Sequence[int]], setup: Setup) -> list[Trial]:
+        began_s = self._trials.elapsed_s
+        if began_s + self._longest_s > self._budget_s and self._trials.rounds > 1:
+            raise OutOfTime
+        self._tell(f"trying {what}")
+        trials = self._trials.run(groups, setup)
+        self._longest_s = max(
+            self._longest_s * (self._setup == setup or not self._passing), self._trials.elapsed_s - began_s
+        )
+        self._tell("  " + "; ".join("passed" if one.passed else conclusions.symptom(one) for one in trials))
+        return trials
+
+    def _passes(self, knobs: tuple[Knob, ...]) -> bool:
+        setup = replace(self._setup, changes=changes_on(self._roster.number, knobs))
+        (trial,) = self._run(" and ".join(knob.name for knob in knobs), [self._roster.ranks], setup)
+        if trial.passed:
+            self._passing[knobs] = trial
+            self._hurry(max(one.slowest_step_s for one in trial.results))
+        return trial.passed
+
+    def _hurry(self, slowest_step_s: float) -> None:
+        """Once it is known how long a step takes here, a hang need not be sat out in full."""
+        old = self._setup.deadlines
+        step_s = min(old.step_s, max(_SHORTEST_STEP_S, _MARGIN * slowest_step_s))
+        self._longest_s -= max(min(old.step_s - step_s, self._longest_s - step_s), 0)
+        self._setup = replace(self._setup, deadlines=Deadlines(old.start_s, old.connect_s, step_s))
+
+    def _passes_unchanged(self) -> bool:
+        """A failure that was a matter of chance would make any setting look like a cure."""
+        with contextlib.suppress(OutOfTime):
+            return self._run("again with nothing changed", [self._roster.ranks], self._setup)[0].passed
+        return False
+
+    def _gloo_works(self, interfaces: Sequence[str]) -> bool:
+        changes = {"GLOO_SOCKET_IFNAME": interfaces[self._roster.number] or None}
+        setup = replace(self._setup, backend="gloo", on_gpu=False, large_bytes=GLOO_BYTES, changes=changes)
+        with contextlib.suppress(OutOfTime):
+            return self._setup.backend == "nccl" and self._run("Gloo", [self._roster.ranks], setup)[0].passed
+        return False
+
+    def _with_culprits(self, finding: Finding) -> Finding:
+        def fail(groups: list[list[int]]) -> list[bool]:
+            what = " beside ".join(name_ranks(group) for group in groups)
+            return [not trial.passed for trial in self._run(what, groups, self._setup)]
+
+        roster = self._roster
+        culprits = find_culprits(roster.machines, roster.hosts, fail)
+        if not culprits.remark:
+            return finding
+        evidence = (Quote("bisection", None, culprits.remark), *finding.evidence)
+        return replace(finding, ranks=culprits.ranks, hosts=roster.hosts_of(culprits.ranks), evidence=evidence)
+
+
+def _hinted(knobs: Sequence[Knob], failure: Trial, known: Finding | None) -> list[Knob]:
+    """Those that the failure points to: by its message, or else by the transports that were in use."""
+    if known:
+        causes = {"hostname-resolution": "wrong-interface", "memlock-limit": "ib-config", "ib-link-error": "ib-config"}
+        fitting = [knob for knob in knobs if knob.cause == causes.get(known.cause, known.cause)]
+        return sorted(fitting, key=lambda knob: not knob.avoids)
+    used = {kind for one in failure.results for kind in one.transports.values()} or {"P2P"}
+    return [knob for knob in knobs if knob.avoids and any(kind.startswith(knob.avoids) for kind in used)]
+
+
+def _is_users_setting(knobs: Sequence[Knob]) -> bool:
+    return bool(knobs) and all(None in knob.by_node[0].values() for knob in knobs)

@@ -1,0 +1,59 @@
+"""`rankdoctor check`."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from rankdoctor.checkup.request import Request
+from rankdoctor.checkup.supervision import run_check
+from rankdoctor.commands._job_flags import AmongTorchrunFlags, Seconds
+from rankdoctor.commands._output import hand_over, output_options
+from rankdoctor.launch import environment, slurm
+from rankdoctor.launch.options import Options
+from rankdoctor.launch.torchrun import asks_for_one_node
+from rankdoctor.model.report import Report
+from rankdoctor.report.notices import say
+
+_SECONDS = Seconds(min=0, max=86400, min_open=True)
+
+
+@click.command("check", cls=AmongTorchrunFlags)
+@click.option("--backend", type=click.Choice(["nccl", "gloo"]), help="By default NCCL, or Gloo where there is no GPU.")
+@click.option("--share-gpu", is_flag=True, help="Put every rank on one GPU, with real NCCL.")
+@click.option("--timeout", type=_SECONDS, default=10.0, show_default=True, help="How long one step may take.")
+@click.option("--wait", type=_SECONDS, default=60.0, show_default=True, help="How long to wait for the other nodes.")
+@output_options
+@click.argument("flags", nargs=-1, type=click.UNPROCESSED, metavar="[TORCHRUN'S LAYOUT FLAGS]")
+def command(
+    flags: tuple[str, ...],
+    backend: str | None,
+    share_gpu: bool,
+    timeout: float,
+    wait: float,
+    as_json: bool,
+    html: Path | None,
+) -> int:
+    """Test this machine or cluster with real collectives, and find the settings that work.
+
+    With no flags it uses every GPU of this machine. For several nodes, run it on each with the flags that you give
+    torchrun, such as --nnodes, --node-rank and --master-addr; under srun it needs none.
+    """
+    options = Options(share_gpu=share_gpu)
+    options = options if asks_for_one_node(flags) else slurm.adapted(options, os.environ)
+    for warning in options.warnings:
+        say(f"{warning.summary}. {warning.fix}")
+    variables = environment.added_settings(os.environ, options)
+    request = Request(flags, variables=variables, backend=backend, share_gpu=share_gpu, step_s=timeout, wait_s=wait)
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    report = run_check(request, say if options.speaks else lambda _text: None)
+
+    def show(report: Report) -> None:
+        from rankdoctor.report.inspection import show_check
+
+        if options.speaks:
+            show_check(report, sys.stdout)
+
+    return hand_over(report, as_json and options.speaks, html, show)

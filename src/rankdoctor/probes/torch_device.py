@@ -1,0 +1,38 @@
+"""The probes' only contact with CUDA. Each function is for a child process."""
+
+from typing import Any
+
+from rankdoctor.model.facts import Build, Device
+
+
+def describe() -> Build:
+    import torch
+    import torch.distributed as dist
+
+    if not torch.version.cuda and not getattr(torch.version, "hip", None):
+        return Build(str(torch.__version__))
+    nccl = ".".join(map(str, torch.cuda.nccl.version())) if dist.is_nccl_available() else ""
+    build = (str(torch.__version__), str(torch.version.cuda or ""), nccl)
+    try:
+        torch.cuda.init()
+        gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+        devices = tuple(Device(gpu.name, 10 * gpu.major + gpu.minor, str(getattr(gpu, "uuid", ""))) for gpu in gpus)
+        return Build(*build, tuple(torch.cuda.get_arch_list()), devices)
+    except Exception as error:
+        return Build(*build, error=f"{type(error).__name__}: {error}")
+
+
+def open_gpu(index: int) -> Any:
+    """The device on which this process is to work. A process that was given one GPU uses that one."""
+    import torch
+
+    device = torch.device("cuda", index if torch.cuda.device_count() > 1 else 0)
+    torch.cuda.set_device(device)
+    return device
+
+
+def wait_for(device: Any) -> None:
+    import torch
+
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,53 @@
+"""What `check` looked at and measured, as a table, and its settings as lines for a shell."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO
+
+from rich.text import Text
+
+from rankdoctor.model.inspection import Inspection, Link
+from rankdoctor.model.report import Report
+from rankdoctor.model.text import count_of, name_hosts, printable, shorten
+from rankdoctor.report.terminal import console_for, show_report
+
+_COLOURS = {"passed": "green", "failed": "bold red", "warning": "bold yellow", "seen": "", "not checked": "dim"}
+_DETAIL_WIDTH = 200
+_MOST_LINKS = 8
+
+
+def show_check(report: Report, stream: IO[str]) -> None:
+    console = console_for(stream)
+    if report.inspection:
+        console.print(Text("\n").join([Text(), *_table(report.inspection)]))
+    show_report(report, stream)
+    if lines := [line for finding in report.findings[:1] for line in paste_lines(finding.settings, finding.unset)]:
+        console.print(Text("\n".join(["", "To paste before the launch command, on this node:", *lines])))
+
+
+def paste_lines(settings: Mapping[str, str], unset: Sequence[str]) -> list[str]:
+    exports = [f"export {shlex.quote(f'{name}={value}')}" for name, value in settings.items()]
+    return [printable(line) for line in (*exports, *(f"unset {shlex.quote(name)}" for name in unset))]
+
+
+def _table(inspection: Inspection) -> Iterator[Text]:
+    for item in inspection.items:
+        where = f"{name_hosts(item.hosts)}: " if item.hosts else ""
+        yield _row(item.result, item.name, where + shorten(item.detail, _DETAIL_WIDTH))
+    for speed in inspection.speeds:
+        detail = f"{speed.bus_gigabytes_per_s:.3g} GB/s bus bandwidth, for {speed.size_bytes >> 20} MiB"
+        yield _row("seen", speed.collective, detail)
+    by_transport: dict[str, list[Link]] = defaultdict(list)
+    for link in inspection.links:
+        by_transport[link.transport or "unnamed transport"].append(link)
+    for transport, links in by_transport.items():
+        rates = [link.gigabytes_per_s for link in links if link.gigabytes_per_s]
+        pairs = " ".join(f"{link.source}->{link.target}" for link in links)
+        detail = pairs if len(links) <= _MOST_LINKS else count_of(len(links), "link")
+        yield _row("seen", transport, detail + (f", {min(rates):.3g} to {max(rates):.3g} GB/s" if rates else ""))
+
+
+def _row(result: str, name: str, detail: str) -> Text:
+    label = "" if result == "seen" else result
+    return Text.assemble((f"{label:>11}", _COLOURS[result]), f"  {printable(name):<13} {printable(detail)}")
