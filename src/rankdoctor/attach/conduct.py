@@ -1,0 +1,127 @@
+"""Turns several looks at a rank into what it is doing: moving, waiting for others, or held up by something else."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from rankdoctor.attach.observation import Activation, Look, Member
+from rankdoctor.attach.places import SET_UP, Place, Sources, frames_of, mark_of, place_of
+from rankdoctor.causes._calls import call_name
+from rankdoctor.model.calls import Call
+from rankdoctor.model.source import Stack
+
+State = Literal["moving", "computing", "waiting", "spinning", "blocked", "sleeping", "stopped", "unread", "ended"]
+"""`spinning` is a rank with a GPU that keeps a core busy on one line: CUDA waits that way, and native code works."""
+
+_BUSY_SHARE = 0.15
+_FEWEST_STACKS = 3
+_STRAY_WAKEUPS = 3
+_GPU_WAIT = "a wait for the GPU"
+
+
+@dataclass(frozen=True)
+class Conduct:
+    rank: int
+    host: str
+    member: Member
+    state: State
+    place: Place
+    frames: tuple[Activation, ...] = ()
+    workers: Mapping[int, Stack] = field(default_factory=dict)
+    """DataLoader workers that are held up in the user's code."""
+    has_threads: bool = False
+    """Another thread runs the user's code, and could make the call that is missing."""
+    communicates: bool = False
+    """It was seen in a collective or a backward pass at least once."""
+
+    @property
+    def runs_ahead(self) -> bool:
+        """It waits for its GPU, so the collective that holds it up is an earlier one than its stack shows."""
+        return self.member.on_gpu and self.state in ("waiting", "spinning") and self.place.kind != "collective"
+
+    @property
+    def call(self) -> Call:
+        if self.runs_ahead:
+            return Call("backward" if self.place.kind == "backward" else _GPU_WAIT, stack=self.place.stack)
+        return self.place.call
+
+    @property
+    def doing(self) -> str:
+        if self.state == "waiting":
+            return "waiting for the GPU" if self.call.op == _GPU_WAIT else f"waiting in {call_name(self.call)}"
+        if self.place.kind == "loader" and self.state != "moving":
+            return "waiting for a DataLoader worker"
+        words = {"spinning": "waiting for the GPU, or in native code", "unread": "not readable"}
+        return words.get(self.state, self.state)
+
+
+def conduct_of(rank: int, host: str, member: Member, sources: Sources) -> Conduct:
+    looks = [look for look in member.looks if look.threads]
+    seen = [(place_of(frames := frames_of(look), sources), frames) for look in looks]
+    usual = Counter(place for place, _ in seen).most_common(1)
+    place, frames = next((one for one in seen if one[0] == usual[0][0]), (Place("elsewhere"), ()))
+    others = [place_of(thread.frames, sources) for thread in looks[-1].threads[1:]] if looks else []
+    state = _state(member, looks, place, len({one for one, _ in seen}) > 1)
+    if state == "blocked" and (calling := next((one for one in others if one.kind == "collective"), None)):
+        # The main thread only waits for the one that communicates.
+        place, state = calling, "waiting"
+    communicates = any(one.kind in ("collective", "backward") for one, _ in seen)
+    found = Conduct(rank, host, member, state, place, frames, {}, any(one.stack for one in others), communicates)
+    if place.kind != "loader":
+        return found
+    workers = {
+        worker.pid: stack
+        for worker in member.workers
+        if worker.looks and worker.looks[-1].threads and (stack := _inside_the_dataset(worker.looks[-1], sources))
+    }
+    at_work = any(
+        len({mark_of(look) for look in one.looks if look.threads}) > 1 for one in member.workers if one.pid in workers
+    )
+    return replace(found, workers=workers, state="computing" if at_work and state == "blocked" else state)
+
+
+def _inside_the_dataset(look: Look, sources: Sources) -> Stack:
+    frames = look.threads[0].frames
+    return place_of(frames, sources).stack if any(frame.function == "fetch" for frame in frames) else ()
+
+
+def _state(member: Member, looks: Sequence[Look], place: Place, changed_place: bool) -> State:
+    every, first, last = member.looks, member.looks[0], member.looks[-1]
+    if last.state == "X":
+        return "ended"
+    if all(look.state in "Tt" for look in every):
+        return "stopped"
+    if len(looks) < _FEWEST_STACKS:
+        return "unread"
+    enough_s = _BUSY_SHARE * (last.at_s - first.at_s)
+    # On a crowded machine a busy thread gets little time, but is always ready to run.
+    is_busy = last.cpu_s - first.cpu_s > enough_s or _mostly([look.state == "R" for look in every])
+    others_busy = last.other_cpu_s - first.other_cpu_s > enough_s
+    has_moved = changed_place or len({mark_of(look) for look in looks}) > 1
+    is_asleep = _mostly([look.asleep for look in every]) or bool(place.stack and "sleep(" in place.stack[0].code)
+    if place.kind in ("collective", "backward") or (place.kind == "gpu" and member.on_gpu and is_busy):
+        if has_moved:
+            return "moving"
+        if member.on_gpu or place.call.op in SET_UP:
+            return "waiting"
+        # Gloo leaves a waiting thread asleep, so one that wakes has seen calls finish.
+        is_active = is_busy or last.wakeups - first.wakeups > _STRAY_WAKEUPS
+        return "moving" if is_active or (others_busy and not member.workers) else "waiting"
+    if is_busy:
+        return (
+            "moving"
+            if has_moved
+            else "spinning"
+            if member.on_gpu and not looks[-1].threads[0].holds_gil
+            else "computing"
+        )
+    if others_busy or _mostly([any(thread.running for thread in look.threads[1:]) for look in looks]):
+        return "computing"
+    if has_moved and not (is_asleep and len({mark_of(look) for look in looks}) <= 2 and changed_place):
+        return "moving"
+    return "sleeping" if is_asleep else "blocked"
+
+
+def _mostly(facts: Sequence[bool]) -> bool:
+    return 2 * sum(facts) > len(facts)

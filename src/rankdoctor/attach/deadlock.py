@@ -1,0 +1,129 @@
+"""Every rank that was seen waits. Works out whether they wait in calls that cannot meet."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from rankdoctor.attach.conduct import Conduct
+from rankdoctor.attach.places import LEAVING
+from rankdoctor.attach.sighting import Sighting, ranks_of
+from rankdoctor.causes._parting import Path, forks
+from rankdoctor.model.calls import UNKNOWN_GROUP, UNKNOWN_OP, Aspect, Call, Divergence, Group
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.waits import Cycle, Wait
+
+_TRANSFERS = {"send": "recv", "recv": "send"}
+
+
+def majority_aside(sides: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """The ranks outside a side that holds more than half of them all."""
+    largest = max(sides, key=len)
+    others = sorted(rank for side in sides if side is not largest for rank in side)
+    return tuple(others) if len(largest) > len(others) else ()
+
+
+def wait_cycle(sighting: Sighting) -> Evidence | None:
+    """Sends and receives that wait for each other, or for a rank that waits for everyone."""
+    ranks = sighting.ranks
+
+    def needs(one: Conduct) -> int | None:
+        peer = ranks.get(one.call.root) if one.call.op in _TRANSFERS and one.call.root is not None else None
+        is_met = peer and peer.call.op == _TRANSFERS[one.call.op] and peer.call.root in (one.rank, None)
+        return peer.rank if peer and not is_met and not peer.runs_ahead and not peer.has_threads else None
+
+    cleared: set[int] = set()
+    for start in ranks:
+        chain = {start: ranks[start]}
+        while (peer := needs(last := next(reversed(chain.values())))) is not None and peer not in cleared:
+            if peer in chain:
+                return _cycle(list(chain.values())[list(chain).index(peer) :])
+            chain[peer] = ranks[peer]
+        needs_all = last.call.op not in (*_TRANSFERS, UNKNOWN_OP, LEAVING) and not last.place.own_group
+        if len(chain) > 1 and needs_all and last.place.kind == "collective" and not last.member.on_gpu:
+            return _cycle(list(chain.values())[-2:])
+        cleared.update(chain)
+    return None
+
+
+def _cycle(ring: Sequence[Conduct]) -> Evidence:
+    group = Group(UNKNOWN_GROUP, ())
+    waits = (Wait(one.rank, one.call, group, (ring[(index + 1) % len(ring)].rank,)) for index, one in enumerate(ring))
+    return Evidence(cycle=Cycle(tuple(waits), doubt="it was only sampled"))
+
+
+def different_roots(sighting: Sighting) -> Evidence | None:
+    """Ranks on one line with different roots. Those that got past it still hold the variable that named theirs."""
+    by_line = defaultdict(list)
+    for one in sighting.ranks.values():
+        if one.call.root is not None and one.call.op not in _TRANSFERS and one.place.stack and not one.place.own_group:
+            by_line[one.call.op, one.place.stack].append(one)
+    for inside in by_line.values():
+        if len({one.call.root for one in inside}) > 1:
+            calls = {one.rank: one.call for one in inside}
+            voted = _roots_of_the_rest(sighting, inside)
+            votes: dict[int | None, list[int]] = defaultdict(list)
+            for rank, root in {**voted, **{rank: call.root for rank, call in calls.items()}}.items():
+                votes[root].append(rank)
+            sides = [{rank: calls[rank] for rank in side if rank in calls} for side in votes.values()]
+            is_everyone = sum(map(len, votes.values())) == len(sighting.ranks)
+            culprits = majority_aside(list(votes.values())) if is_everyone else ()
+            return _diverged(sighting, "root", [side for side in sides if side], culprits)
+    return None
+
+
+def _roots_of_the_rest(sighting: Sighting, inside: Sequence[Conduct]) -> dict[int, int]:
+    line = inside[0].place.stack[0]
+
+    def value(one: Conduct, name: str) -> int | None:
+        frames = (frame for frame in one.frames if frame.function == line.function and frame.file.endswith(line.file))
+        return next((frame.numbers.get(name) for frame in frames), None)
+
+    names = [name for name in re.findall(r"\w+", line.code) if all(value(one, name) == one.call.root for one in inside)]
+    if len(names) != 1:
+        return {}
+    return {one.rank: root for one in sighting.ranks.values() if (root := value(one, names[0])) is not None}
+
+
+def different_calls(sighting: Sighting) -> tuple[Evidence, bool] | None:
+    """The disagreement, and whether it is more than possible.
+
+    A broken link also leaves ranks in different calls, because a collective can finish on some of them only. So the
+    source must show a statement at which the ranks could part, and no side may be held up within a group of its own.
+    """
+    sides = sighting.sides()
+    if len(sides) < 2:
+        return None
+    numbers = [ranks_of(side) for side in sides]
+    kinds = {(side[0].call.op, side[0].call.via) for side in sides}
+    if len(kinds) == 1 and not _in_different_groups(sides):
+        return None
+    parted = forks(Path(numbers[0], sides[0][0].place.stack), Path(numbers[-1], sides[-1][0].place.stack))
+    may_be_apart = any(
+        one.call.op in (*_TRANSFERS, UNKNOWN_OP) or (one.place.own_group and len(side) > 1) or one.has_threads
+        for side in sides
+        for one in side
+    )
+    calls = [{one.rank: one.call for one in side} for side in sides]
+    is_explained = bool(parted) or _in_different_groups(sides)
+    return _diverged(sighting, "operation", calls, majority_aside(numbers)), is_explained and not may_be_apart
+
+
+def _in_different_groups(sides: Sequence[Sequence[Conduct]]) -> bool:
+    """All are in `new_group`, but not in the same call of it."""
+    is_new_group = all(side[0].call.op == "new_group" for side in sides)
+    return is_new_group and len({side[0].place.group_name for side in sides} - {""}) > 1
+
+
+def _diverged(
+    sighting: Sighting, aspect: Aspect, sides: Sequence[Mapping[int, Call]], culprits: tuple[int, ...]
+) -> Evidence:
+    ordered = tuple(sorted(sides, key=lambda side: (-len(side), not set(culprits).isdisjoint(side))))
+    # Earlier calls cannot be seen, but one inside a loop is taken to have been made before.
+    looping = {
+        rank: (call,)
+        for side in sides
+        for rank, call in side.items()
+        if any(block.kind == "loop" for frame in call.stack for block in frame.blocks)
+    }
+    group = Group(UNKNOWN_GROUP, tuple(sighting.ranks))
+    return Evidence(divergence=Divergence(group, 0, aspect, ordered, culprits=culprits, proven=False, before=looping))

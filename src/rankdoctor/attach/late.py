@@ -1,0 +1,75 @@
+"""Some ranks wait, and others are outside any collective."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rankdoctor.attach.conduct import Conduct
+from rankdoctor.attach.sighting import Sighting, ranks_of
+from rankdoctor.diagnose.findings import diagnose
+from rankdoctor.model.calls import UNKNOWN_GROUP, Group
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.report import Finding
+from rankdoctor.model.text import ranks_with
+from rankdoctor.model.waits import Activity, LateRank, Stall, Wait
+
+_ACTIVITIES: dict[str, Activity] = {"stopped": "stopped", "sleeping": "sleeping", "blocked": "blocked"}
+
+
+def late_and_waiting(sighting: Sighting) -> tuple[list[Conduct], list[Conduct]]:
+    """A spinning rank waits if RAS shows it ahead of another. If it is level or behind, it may be either."""
+    spinning = sighting.that_are("spinning")
+    ahead = [one for one in spinning if sighting.is_ahead(one.rank, sighting.ranks)]
+    waiting = [*sighting.that_are("waiting"), *ahead]
+    late = sighting.that_are("stopped", "blocked", "sleeping", "computing", "moving")
+    return sorted(late, key=lambda one: one.state != "stopped"), sorted(waiting, key=lambda one: one.runs_ahead)
+
+
+def waits_of(waiting: Sequence[Conduct], needs: tuple[int, ...]) -> tuple[Wait, ...]:
+    return tuple(Wait(one.rank, one.call, Group(UNKNOWN_GROUP, ()), needs) for one in waiting)
+
+
+def stall_findings(sighting: Sighting, late: Sequence[Conduct], waiting: Sequence[Conduct]) -> tuple[Finding, ...]:
+    if stopped := [one for one in late if one.state == "stopped"]:
+        late = stopped
+    stall = Stall(tuple(map(_late_rank, late)), waits_of(waiting, ranks_of(late)), sighting.seconds)
+    findings = tuple(_as_sampled(finding, sighting, waiting) for finding in diagnose(Evidence(stall=stall)))
+    if findings[0].confidence == "certain":
+        return findings
+    # If a late rank has launched all that the waiting ones have, it is not what they wait for.
+    pairs = [(one, other) for one in waiting[:64] for other in late[:64]]
+    is_cleared = all(one.runs_ahead for one in waiting) and all(
+        any({one.rank, other.rank} <= counts.keys() for counts in sighting.launched)
+        and not sighting.is_ahead(one.rank, [other.rank])
+        for one, other in pairs
+    )
+    # Where some ranks move and others rest, the resting ones may only be between two steps.
+    is_mixed = len(findings) > 1
+    return tuple(replace(one, confidence="possible") for one in findings) if is_cleared or is_mixed else findings
+
+
+def _as_sampled(finding: Finding, sighting: Sighting, waiting: Sequence[Conduct]) -> Finding:
+    """The causes word a wait that the guard has timed from its start, and advise on the guard's flags."""
+    sides = sighting.sides(waiting)
+    doing = sides[0][0].doing if len({side[0].doing for side in sides}) == 1 else "waiting"
+    return replace(
+        finding,
+        summary=f"{finding.summary.partition('; ')[0]}; {ranks_with(ranks_of(waiting), 'is', 'are')} {doing}",
+        fix=" ".join(part for part in re.split(r"(?<=\.) ", finding.fix) if "--stall-" not in part),
+    )
+
+
+def _late_rank(one: Conduct) -> LateRank:
+    looks = [look for look in one.member.looks if look.threads]
+    is_asleep = all(look.asleep for look in one.member.looks)
+    return LateRank(
+        one.rank,
+        _ACTIVITIES.get(one.state, "sleeping" if is_asleep else "computing"),
+        progressing=one.state in ("computing", "moving"),
+        stack=one.place.stack,
+        current=True,
+        holds_gil=one.state == "blocked" and all(look.threads[0].holds_gil for look in looks),
+        joined=one.member.joined,
+        workers=one.workers,
+        pid=one.member.pid,
+    )

@@ -1,0 +1,72 @@
+"""Works out why a process's memory is closed to us, and the command that opens it."""
+
+import contextlib
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rankdoctor.attach.processes import proc_text
+
+_CAP_SYS_PTRACE = 19
+_IN_THE_SCRIPT = "import ctypes; ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1), 0, 0, 0)"
+"""PR_SET_PTRACER with PR_SET_PTRACER_ANY, which lifts Yama's rule and leaves the others in force."""
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    yama: int = 0
+    is_root: bool = False
+    may_trace_all: bool = False
+    in_container: bool = False
+    same_user: bool = True
+    dumpable: bool = True
+
+
+def circumstances(pid: int) -> Circumstances:
+    def field(of: int, name: str) -> list[str]:
+        lines = proc_text(of, "status").splitlines()
+        return next((line.split()[1:] for line in lines if line.startswith(f"{name}:")), ["0"])
+
+    yama, dumpable = 0, True
+    with contextlib.suppress(OSError, ValueError), open("/proc/sys/kernel/yama/ptrace_scope") as file:
+        yama = int(file.read())
+    try:
+        os.readlink(f"/proc/{pid}/cwd")  # Yama does not guard this, but the kernel's own rules do
+    except OSError:
+        dumpable = False
+    return Circumstances(
+        yama,
+        is_root=os.geteuid() == 0,
+        may_trace_all=bool(int(field(os.getpid(), "CapEff")[0], 16) >> _CAP_SYS_PTRACE & 1),
+        in_container=any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv", "/var/run/secrets/kubernetes.io"))),
+        same_user=field(pid, "Uid")[0] == str(os.getuid()),
+        dumpable=dumpable,
+    )
+
+
+def way_in(here: Circumstances, pids: Sequence[int]) -> tuple[str, tuple[str, ...]]:
+    """The reason, and commands that get past it."""
+    attach = f"{shlex.quote(sys.executable)} -m rankdoctor attach {' '.join(map(str, pids))}"
+    if here.yama >= 3:
+        return "kernel.yama.ptrace_scope is 3, which holds until a reboot", ()
+    if here.may_trace_all:
+        return "a security policy (SELinux, AppArmor or seccomp) forbids it", ("dmesg | grep -i 'ptrace\\|denied'",)
+    if here.in_container or here.is_root:
+        why = "this container lacks CAP_SYS_PTRACE" if here.in_container else "this shell lacks CAP_SYS_PTRACE"
+        ways = [f"docker exec --privileged --user root CONTAINER {attach}  # from the host"]
+        ways += ["next time: docker run --cap-add SYS_PTRACE, or add SYS_PTRACE to the pod's capabilities"]
+        ways = ways if here.in_container else [f"{attach}  # from a root shell that has CAP_SYS_PTRACE"]
+    else:
+        why = (
+            "they belong to another user"
+            if not here.same_user
+            else f"kernel.yama.ptrace_scope is {here.yama}"
+            if here.yama and here.dumpable
+            else "they are not dumpable, or have rights that this shell lacks"
+        )
+        ways = [f"sudo {attach}"]
+    if here.yama == 1 and here.same_user and here.dumpable:
+        ways += [f"{_IN_THE_SCRIPT}  # without root: put this at the top of the script, for its next run"]
+    return why, tuple(ways)

@@ -1,0 +1,167 @@
+"""The whole report for a job that was sampled. A pure function of what was seen."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rankdoctor.attach.conduct import Conduct
+from rankdoctor.attach.deadlock import different_calls, different_roots, majority_aside, wait_cycle
+from rankdoctor.attach.facts import quotes, whereabouts
+from rankdoctor.attach.late import late_and_waiting, stall_findings, waits_of
+from rankdoctor.attach.places import LEAVING
+from rankdoctor.attach.run_ahead import counted_mismatch
+from rankdoctor.attach.sighting import Sighting, ranks_of
+from rankdoctor.causes import collective_mismatch, rank_exited, rank_stuck, uneven_inputs
+from rankdoctor.causes._calls import RERUN_GUARDED
+from rankdoctor.diagnose.findings import diagnose
+from rankdoctor.diagnose.picture import stack_groups, wait_arrows
+from rankdoctor.model.cause import Cause
+from rankdoctor.model.picture import MOST_ARROWS, MOST_STACKS, Picture, count_in
+from rankdoctor.model.report import MOST_LOCATIONS, Confidence, Finding, Report, Status
+from rankdoctor.model.text import name_ranks, ranks_with
+
+_GPU_AT_WORK = 5
+"""Percent of the time that a GPU's memory is in use. A kernel that waits for a peer keeps it near 0."""
+_LONGER_S = 30
+
+
+def verdict(sighting: Sighting, again: str) -> Report:
+    """`again` is the command that looks at the same job."""
+    findings = tuple(_completed(finding, sighting) for finding in _findings(sighting))
+    status = _status(sighting, findings)
+    steps: list[str] = []
+    if status != "ok" and not (findings and findings[0].confidence == "certain"):
+        steps += sighting.remedies
+        if sighting.unseen and "--slurm-job" not in again:
+            steps.append("rankdoctor attach  # on each of the job's other nodes; under SLURM, add --slurm-job ID")
+        if not sighting.remedies:
+            longer_s = max(_LONGER_S, round(4 * sighting.seconds))
+            steps.append(
+                f"{again} --seconds {longer_s}  # if one step of this job can take over {sighting.seconds:.0f} s"
+            )
+        steps.append(RERUN_GUARDED)
+    return Report(status, findings, tuple(steps), sighting.gaps, picture=_picture(sighting, findings))
+
+
+def _status(sighting: Sighting, findings: Sequence[Finding]) -> Status:
+    if not findings:
+        return "ok" if _is_progressing(sighting) else "undecided"
+    if findings[0].confidence == "possible":
+        return "undecided"
+    return "running" if findings[0].cause == "slow-rank" else "stalled"
+
+
+def _is_progressing(sighting: Sighting) -> bool:
+    """Ranks that spin in a loop also move, so with ranks unseen it takes a sight of a collective that finished."""
+    moving = sighting.that_are("moving")
+    if sighting.still_launching and not sighting.that_are("stopped", "blocked", "unread"):
+        return True
+    is_whole = not sighting.unseen or any(one.communicates for one in moving)
+    return len(moving) == len(sighting.ranks) and is_whole
+
+
+def _findings(sighting: Sighting) -> tuple[Finding, ...]:
+    if _is_progressing(sighting) or sighting.that_are("ended"):
+        return ()
+    late, waiting = late_and_waiting(sighting)
+    if late and waiting:
+        findings = stall_findings(sighting, late, waiting)
+        return _doubted(findings) if _gpus_are_at_work(waiting) and findings[0].confidence != "certain" else findings
+    if stopped := sighting.that_are("stopped"):
+        return (_stopped(stopped),)
+    if late or sighting.that_are("unread") or not (waiting or sighting.launched):
+        return (_open(sighting, rank_stuck.CAUSE, ()),)
+    findings = _all_wait(sighting)
+    is_partial = sighting.unseen or (sighting.gone and findings[0].cause == collective_mismatch.ID)
+    return _doubted(findings) if is_partial or _gpus_are_at_work(waiting) else findings
+
+
+def _all_wait(sighting: Sighting) -> tuple[Finding, ...]:
+    sides = sighting.sides()
+    if sighting.gone:
+        return (_left_behind(sighting),)
+    if any(one.runs_ahead for one in sighting.ranks.values()):
+        if found := counted_mismatch(sighting):
+            return (found,)
+    elif evidence := wait_cycle(sighting) or different_roots(sighting):
+        return diagnose(evidence)
+    elif differ := different_calls(sighting):
+        findings = diagnose(differ[0])
+        return findings if differ[1] else _doubted(findings)
+    odd = majority_aside([ranks_of(side) for side in sides])
+    return (_open(sighting, collective_mismatch.CAUSE, odd if not sighting.that_are("spinning") else ()),)
+
+
+def _gpus_are_at_work(ranks: Sequence[Conduct]) -> bool:
+    return any(one.member.gpu_activity and one.member.gpu_activity[1] >= _GPU_AT_WORK for one in ranks)
+
+
+def _doubted(findings: Sequence[Finding]) -> tuple[Finding, ...]:
+    return tuple(replace(finding, confidence="possible") for finding in findings)
+
+
+def _stopped(stopped: Sequence[Conduct]) -> Finding:
+    """Needs no stack, and no sight of a rank that waits."""
+    ranks, pids = ranks_of(stopped), " ".join(str(one.member.pid) for one in stopped if one.host == stopped[0].host)
+    summary = f"{ranks_with(ranks, 'is', 'are')} stopped by a signal or a debugger"
+    fix = f"Resume with `kill -CONT {pids}` on {stopped[0].host}, or leave the debugger, and find what stopped it."
+    return Finding(rank_stuck.ID, "warning", "certain", summary, fix, ranks, locations=whereabouts([stopped[:1]]))
+
+
+def _left_behind(sighting: Sighting) -> Finding:
+    """Where most ranks have ended, it is rather the others that had a step too many."""
+    sides, here = sighting.sides(), tuple(sighting.ranks)
+    culprits = majority_aside([here, sighting.gone])
+    in_loop = any(block.kind == "loop" for frame in sides[-1][0].place.stack for block in frame.blocks)
+    cause = rank_exited.CAUSE if culprits != here else uneven_inputs.CAUSE if in_loop else collective_mismatch.CAUSE
+    summary = (
+        f"{ranks_with(sighting.gone, 'has', 'have')} ended while {ranks_with(here, 'is', 'are')} {sides[-1][0].doing}"
+    )
+    # A rank may leave once its part is done, and those on their way out need nobody.
+    is_needed = all(
+        one.call.op != LEAVING and not one.place.own_group and one.state == "waiting" for one in sighting.ranks.values()
+    )
+    confidence: Confidence = "likely" if is_needed else "possible"
+    return Finding(cause.id, "warning", confidence, summary, cause.advice, culprits, locations=whereabouts(sides))
+
+
+def _open(sighting: Sighting, cause: Cause, odd: tuple[int, ...]) -> Finding:
+    """Says where everyone is, and no more."""
+    sides = sighting.sides()
+    parts = [f"{ranks_with(ranks_of(side), 'is', 'are')} {side[0].doing}" for side in sides]
+    summary = "; ".join(
+        parts if len(parts) <= 3 else [parts[0], parts[-1], f"{len(parts) - 2} more sets of ranks differ"]
+    )
+    if sighting.that_are("unread"):
+        fix = "Without stacks a stuck rank cannot be told from those that wait for it."
+    elif cause is rank_stuck.CAUSE:
+        fix = "No rank is seen to wait for another. If this lasts too long, find what these lines wait for."
+    else:
+        fix = (
+            "Stacks do not show a call's size or group, nor a broken link. Run the job under `rankdoctor run`, "
+            "which compares the calls; if they agree, `rankdoctor check` tests the transport."
+        )
+        summary += f"; {name_ranks(odd)} may only have got further or less far" if odd else ""
+    return Finding(cause.id, "warning", "possible", summary, fix, locations=whereabouts(sides))
+
+
+def _completed(finding: Finding, sighting: Sighting) -> Finding:
+    hosts = {sighting.ranks[rank].host for rank in finding.ranks if rank in sighting.ranks}
+    locations = finding.locations[:MOST_LOCATIONS]
+    return replace(finding, hosts=tuple(sorted(hosts)), locations=locations, evidence=quotes(sighting))
+
+
+def _picture(sighting: Sighting, findings: Sequence[Finding]) -> Picture:
+    named = {rank for finding in findings[:1] if finding.confidence != "possible" for rank in finding.ranks}
+    late, waiting = late_and_waiting(sighting)
+    ring = wait_cycle(sighting) if findings and not late else None
+    cycle = ring.cycle if ring else None
+    arrows = wait_arrows(cycle.waits if cycle else waits_of(waiting, ranks_of(late) or sighting.gone), named)
+    stacks = stack_groups(((one.rank, one.doing, one.place.stack) for one in sighting.ranks.values()), named)
+    return Picture(
+        sighting.size or 1 + max(sighting.ranks),
+        waits=arrows[:MOST_ARROWS],
+        stacks=stacks[:MOST_STACKS],
+        cycle=cycle is not None,
+        waits_left_out=sum(count_in(arrow.ranks) for arrow in arrows[MOST_ARROWS:]),
+        stacks_left_out=sum(count_in(group.ranks) for group in stacks[MOST_STACKS:]),
+    )
