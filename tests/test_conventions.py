@@ -18,6 +18,7 @@ MAY_IMPORT = {
     "causes": {"model", "match"},
     "readers": {"model", "match", "wire"},
     "diagnose": {"model", "match", "causes"},
+    "lint": {"model", "readers", "launch"},
     "report": {"model"},
 }
 

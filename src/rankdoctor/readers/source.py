@@ -38,14 +38,16 @@ class SourceFile:
     def frame(self, line: int, function: str) -> Frame:
         return Frame(self.name, line, function, self._code(line), tuple(self._blocks(line)))
 
+    def has(self, pattern: re.Pattern[str]) -> bool:
+        return any(map(pattern.search, self._lines))
+
     def _code(self, line: int) -> str:
         return self._lines[line - 1].strip() if 0 < line <= len(self._lines) else ""
 
     @cached_property
     def _tree(self) -> ast.Module:
-        with warnings.catch_warnings(), contextlib.suppress(SyntaxError, ValueError, RecursionError):
-            warnings.simplefilter("ignore")
-            return ast.parse("".join(self._lines))
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+            return parse_quietly("".join(self._lines))
         return ast.Module([], [])
 
     @cached_property
@@ -56,7 +58,7 @@ class SourceFile:
         for assignment in sorted(assignments, key=lambda node: node.lineno):
             for target, value in _pairs(assignment):
                 if _reads_rank(value, found) and not _calls_something(value):
-                    found.add(_name_of(target))
+                    found.add(name_of(target))
         return found - {""}
 
     def _blocks(self, line: int) -> list[Block]:
@@ -66,7 +68,7 @@ class SourceFile:
             blocks += self._jumps(
                 [node for node in body if node.lineno < holder.lineno], ("continue", "break", "return")
             )
-            body = next((arm for arm in _arms(holder) if _spans(arm, line)), [])
+            body = next((arm for arm in arms_of(holder) if _spans(arm, line)), [])
             if isinstance(holder, _SCOPES) and body:
                 blocks = []
             elif body or isinstance(holder, _LOOPS):
@@ -85,10 +87,7 @@ class SourceFile:
             yield Block("try", node.lineno, code, last_line=node.lineno)
         elif isinstance(node, ast.Try) and arm is node.body:
             for handler in node.handlers:
-                if (
-                    not isinstance(handler.body[-1], ast.Raise)
-                    and _name_of(handler.type or node) != "KeyboardInterrupt"
-                ):
+                if not isinstance(handler.body[-1], ast.Raise) and name_of(handler.type or node) != "KeyboardInterrupt":
                     yield Block("try", handler.lineno, self._code(handler.lineno), last_line=handler.end_lineno or 0)
 
     def _jumps(self, body: Sequence[ast.stmt], kinds: Sequence[str], test: ast.If | None = None) -> Iterator[Block]:
@@ -104,15 +103,22 @@ class SourceFile:
             elif not isinstance(node, _SCOPES):
                 keeps = test is not None and _reads_rank(test.test, self._rank_variables)
                 inner = node if isinstance(node, ast.If) and not keeps else test
-                for arm in _arms(node):
+                for arm in arms_of(node):
                     yield from self._jumps(arm, ("return",) if isinstance(node, _LOOPS) else kinds, inner)
+
+
+def parse_quietly(source: str) -> ast.Module:
+    """The user's own warnings, such as for an invalid escape, are not ours to print."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(source)
 
 
 def _spans(body: Sequence[ast.stmt], line: int) -> bool:
     return bool(body) and body[0].lineno <= line <= (body[-1].end_lineno or 0)
 
 
-def _arms(node: ast.stmt) -> list[list[ast.stmt]]:
+def arms_of(node: ast.stmt) -> list[list[ast.stmt]]:
     parts = [*getattr(node, "handlers", ()), *getattr(node, "cases", ())]
     return [*(getattr(node, name, []) for name in ("body", "orelse", "finalbody")), *(part.body for part in parts)]
 
@@ -125,14 +131,14 @@ def _pairs(assignment: ast.Assign) -> Iterator[tuple[ast.expr, ast.expr]]:
             yield target, assignment.value
 
 
-def _name_of(node: ast.AST) -> str:
+def name_of(node: ast.AST) -> str:
     if isinstance(node, ast.Constant):
         return node.value if isinstance(node.value, str) and node.value.isidentifier() else ""
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
 
 
 def _reads_rank(expression: ast.expr, variables: set[str]) -> bool:
-    return any(name in variables or _RANK_NAME.search(name) for name in map(_name_of, ast.walk(expression)))
+    return any(name in variables or _RANK_NAME.search(name) for name in map(name_of, ast.walk(expression)))
 
 
 def _is_same_on_every_rank(test: ast.expr, variables: set[str]) -> bool:
@@ -142,5 +148,5 @@ def _is_same_on_every_rank(test: ast.expr, variables: set[str]) -> bool:
 
 
 def _calls_something(expression: ast.expr) -> bool:
-    names = [_name_of(node.func) for node in ast.walk(expression) if isinstance(node, ast.Call)]
+    names = [name_of(node.func) for node in ast.walk(expression) if isinstance(node, ast.Call)]
     return any(name not in _TRANSPARENT_CALLS and not _RANK_NAME.search(name) for name in names)

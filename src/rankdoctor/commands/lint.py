@@ -1,0 +1,43 @@
+"""`rankdoctor lint`."""
+
+from pathlib import Path
+
+import click
+
+from rankdoctor.commands._output import hand_over, output_options
+from rankdoctor.lint.survey import Survey, survey
+from rankdoctor.model.errors import BAD_INPUT_EXIT_CODE, BadInput
+from rankdoctor.model.report import Report
+from rankdoctor.model.text import count_of
+from rankdoctor.report.compiler_style import compiler_lines
+
+
+@click.command("lint")
+@click.argument("paths", metavar="PATH...", nargs=-1)
+@output_options
+def command(paths: tuple[str, ...], as_json: bool, html: Path | None) -> int:
+    """Find faults in scripts and launch files, without running them.
+
+    PATH is a Python file, a batch or shell script, an Accelerate config, or a folder of them. The comment
+    `# rankdoctor: ignore` silences the findings on its line.
+    """
+    if not paths:
+        raise BadInput("name a script, a batch file, an Accelerate config or a folder")
+    result = survey(paths)
+    if not (result.checked or result.unreadable or result.passed_over):
+        raise BadInput(f"no Python file, shell script or Accelerate config in {', '.join(paths)}")
+
+    def show(report: Report) -> None:
+        click.echo("\n".join([*compiler_lines(report), _tally(result)]))
+
+    report = result.report()
+    code = hand_over(report, as_json, html, show)
+    return BAD_INPUT_EXIT_CODE if report.status == "undecided" else code
+
+
+def _tally(result: Survey) -> str:
+    severities = [finding.severity for finding in result.findings]
+    found = [count_of(severities.count(kind), kind) for kind in ("error", "warning") if kind in severities]
+    line = f"rankdoctor: {' and '.join(found) or 'nothing found'} in {count_of(result.checked, 'file')}"
+    rest = {"silenced": result.silenced, "not checked": len(result.unreadable), "not Accelerate's": result.passed_over}
+    return "; ".join([line, *(f"{count} {what}" for what, count in rest.items() if count)])

@@ -1,0 +1,1 @@
+"""Finds faults in scripts and launch files by reading them. Nothing here imports or runs what it reads."""

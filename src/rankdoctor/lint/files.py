@@ -1,0 +1,58 @@
+"""Lists the files to check, and tells their kinds apart."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from rankdoctor.model.errors import BadInput
+
+Kind = Literal["python", "shell", "config"]
+
+MOST_FILES = 100_000
+_BY_SUFFIX: dict[str, Kind] = {
+    ".py": "python",
+    **dict.fromkeys((".sh", ".bash", ".sbatch", ".slurm", ".slrm", ".sbat"), "shell"),
+    **dict.fromkeys((".yaml", ".yml"), "config"),
+}
+_MAY_BE_SCRIPTS = ("", ".job", ".sub", ".batch", ".run", ".srun", ".cmd", ".sl")
+_NOT_SOURCE = ("__pycache__", "site-packages", "node_modules", "wandb")
+_HEAD_BYTES = 2048
+
+
+def kind_of(path: str) -> Kind | None:
+    """By the name, or else by the first lines."""
+    if kind := _BY_SUFFIX.get(os.path.splitext(path)[1].lower()):
+        return kind
+    with open(path, "rb") as file:
+        head = file.read(_HEAD_BYTES)
+    if re.match(rb"(\xef\xbb\xbf)?#!.*python", head):
+        return "python"
+    if re.match(rb"(\xef\xbb\xbf)?#!.*\b(ba|da)?sh\b", head) or re.search(rb"(?m)^#SBATCH ", head):
+        return "shell"
+    return "config" if path.endswith(".json") else None
+
+
+def list_files(paths: Sequence[str]) -> dict[str, bool]:
+    """Each file once, with whether the user named it."""
+    found: dict[str, tuple[str, bool]] = {}
+    for path in paths:
+        for name in _walk(path) if os.path.isdir(path) else [path]:
+            found.setdefault(os.path.realpath(name), (name, name == path))
+            if len(found) > MOST_FILES:
+                raise BadInput(f"{path} holds over {MOST_FILES:,} files; name the project's own folders")
+    return dict(found.values())
+
+
+def _walk(top: str) -> Iterator[str]:
+    for folder, folders, files in os.walk(top):
+        folders[:] = sorted(name for name in folders if _holds_source(folder, name))
+        for name in sorted(files):
+            suffix, path = os.path.splitext(name)[1].lower(), os.path.normpath(os.path.join(folder, name))
+            if name[0] != "." and (suffix in _BY_SUFFIX or suffix in _MAY_BE_SCRIPTS) and os.path.isfile(path):
+                yield path
+
+
+def _holds_source(parent: str, name: str) -> bool:
+    is_environment = any(os.path.exists(os.path.join(parent, name, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
+    return name[0] != "." and name not in _NOT_SOURCE and not is_environment

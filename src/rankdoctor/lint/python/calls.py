@@ -1,0 +1,213 @@
+"""Makes a call: into a function of the project, or of a library that we know."""
+
+import ast
+import re
+from dataclasses import replace
+
+from rankdoctor.lint.python import collectives, devices, masks, operators, wrappers
+from rankdoctor.lint.python.frame import Call, Frame
+from rankdoctor.lint.python.names import GLOBAL_RANK, LOCAL_RANK, RANK_IN_GROUP, SOME_RANK, goes_first, meaning
+from rankdoctor.lint.python.trace import Guard
+from rankdoctor.lint.python.values import (
+    ALIKE,
+    Class,
+    Each,
+    Function,
+    Imported,
+    Instance,
+    Several,
+    Thing,
+    Truth,
+    Value,
+    constant,
+    constant_in,
+    kind_of,
+    lasts,
+    varies,
+)
+from rankdoctor.readers.source import name_of
+
+_EXITS = ("sys.exit", "os._exit", "exit", "quit")
+_CASTS = {"int": int, "str": str, "bool": bool}
+_DETACHING = frozenset({"item", "detach", "tolist", "numpy", "size", "argmax", "len", "print"})
+_MAY_COMMUNICATE = re.compile(r"broadcast|bcast|barrier|gather|all_?reduce|^reduce_|scatter|^sync|_sync$")
+_MOST_RANGE = 64
+
+
+def make(frame: Frame, call: Call) -> Value:
+    if manager := goes_first(call.name):
+        return manager
+    if isinstance(call.callee, Imported) and not collectives.of_library(call):
+        call.callee = frame.program.resolve(frame.module, call.callee)
+    devices.note_call(frame, call)
+    if collective := collectives.of_library(call):
+        collectives.emit(frame, call, collective)
+        return wrappers.result_of(frame, call)
+    if isinstance(call.callee, Function):
+        result = _enter(frame, call, call.callee)
+        guess = _by_name(call)
+        return guess if guess is not None and not lasts(result) else result
+    if isinstance(call.callee, Class):
+        return _construct(frame, call, call.callee)
+    if isinstance(call.callee, Instance):
+        return _call_instance(frame, call, call.callee)
+    if collective := collectives.of_object(frame, call):
+        collectives.emit(frame, call, collective)
+    elif _MAY_COMMUNICATE.search(call.name) and not _dotted(call).startswith("torch."):
+        frame.emit(call.node, "maybe", call.name)
+    return wrappers.result_of(frame, call) or _builtin(frame, call) or _by_name(call) or _passed_on(call)
+
+
+def member(frame: Frame, instance: Instance, name: str) -> Value:
+    for field, value in instance.fields:
+        if field == name:
+            return value
+    if method := frame.program.method(instance.of, name):
+        decorators = {name_of(decorator) for decorator in method.node.decorator_list}
+        if decorators & {"property", "cached_property"}:
+            result = frame.program.trace(replace(method, bound_to=instance), {}).result
+            return result if lasts(result) else None
+        return method if "staticmethod" in decorators else replace(method, bound_to=instance)
+    return frame.program.field(instance.of, name)
+
+
+def environment(name: str) -> Value:
+    value = GLOBAL_RANK if name == "RANK" else meaning(name)
+    if not isinstance(value, Each) or isinstance(value.values[0], bool):
+        return None
+    return replace(value, values=tuple(map(str, value.values)))
+
+
+def _dotted(call: Call) -> str:
+    return call.callee.dotted if isinstance(call.callee, Imported) else call.name if call.owner is None else ""
+
+
+def _enter(frame: Frame, call: Call, function: Function) -> Value:
+    trace = frame.program.trace(function, _bound(function, call))
+    subject = frame.text_of(call.node.args[0]) if trace.events and call.node.args else ""
+    frame.take_in(call.node, trace, subject)
+    if isinstance(call.node.func, ast.Attribute) and function.bound_to:
+        frame.variables.update(_as_attributes(frame, call.node.func.value, trace.fields))
+    return trace.result
+
+
+def _as_attributes(frame: Frame, owner: ast.expr, fields: tuple[tuple[str, Value], ...]) -> dict[str, Value]:
+    prefix = "self" if isinstance(owner, ast.Call) else frame.text_of(owner)
+    return {f"{prefix}.{name}": value for name, value in fields}
+
+
+def _bound(function: Function, call: Call) -> dict[str, Value]:
+    """The arguments by name. One that is absent may have its default; one that is None is unknown."""
+    spec = function.node.args
+    is_class_method = any(name_of(decorator) == "classmethod" for decorator in function.node.decorator_list)
+    names = [one.arg for one in (*spec.posonlyargs, *spec.args)][bool(function.bound_to or is_class_method) :]
+    if "**" in call.keywords or any(isinstance(argument, ast.Starred) for argument in call.node.args):
+        return {name: value for name, value in call.keywords.items() if lasts(value)}
+    given = {**dict(zip(names, call.positional, strict=False)), **call.keywords}
+    return {"": None, **{name: _worth_passing(value) for name, value in given.items()}}
+
+
+def _worth_passing(value: Value) -> Value:
+    """Each distinct set of arguments costs one more pass over the function."""
+    if isinstance(value, Each):
+        first = value.values[0]
+        return value if value.varies or value.is_size or first in (None, 0, 1, "nccl", "gloo") else ALIKE
+    if isinstance(value, Truth):
+        return value if varies(value) or value.true in (0, masks.ALL) else None
+    return None if isinstance(value, Several) else value
+
+
+def _construct(frame: Frame, call: Call, of: Class) -> Value:
+    fields: tuple[tuple[str, Value], ...] = ()
+    matters = frame.guards or any(map(lasts, (*call.positional, *call.keywords.values())))
+    if (start := frame.program.method(of, "__init__")) and (matters or start.module.has_clues(start.node)):
+        start = replace(start, bound_to=Instance(of))
+        trace = frame.program.trace(start, _bound(start, call))
+        frame.take_in(call.node, trace, "")
+        fields = trace.fields
+    elif not start:
+        names = [name_of(node.target) for node in of.node.body if isinstance(node, ast.AnnAssign)]
+        given = {**dict(zip(names, call.positional, strict=False)), **call.keywords}
+        fields = tuple((name, value) for name, value in given.items() if lasts(value))
+    return Instance(of, tuple(pair for pair in fields if not isinstance(pair[1], Instance) or not _is_deep(pair[1])))
+
+
+def _is_deep(instance: Instance) -> bool:
+    return any(isinstance(value, Instance | Function) for _, value in instance.fields)
+
+
+def _call_instance(frame: Frame, call: Call, instance: Instance) -> Value:
+    method = frame.program.method(instance.of, "__call__") or frame.program.method(instance.of, "forward")
+    if method and (frame.guards or method.module.has_clues(method.node)):
+        return _enter(frame, call, replace(method, bound_to=instance)) or _passed_on(call)
+    return _passed_on(call)
+
+
+def _builtin(frame: Frame, call: Call) -> Value:
+    name, first = _dotted(call), call.argument(0)
+    if name in _CASTS and len(call.positional) == 1:
+        return first if isinstance(first, Truth) else operators.apply(_CASTS[name], first)
+    if name in ("os.getenv", "os.environ.get") and isinstance(key := constant_in(first), str):
+        return environment(key)
+    if name == "getattr" and isinstance(key := constant_in(call.argument(1)), str):
+        return meaning(key)
+    if name in ("list", "tuple", "set") and isinstance(first, Several):
+        return first
+    if name == "range":
+        bounds = [constant_in(bound) for bound in call.positional]
+        if 0 < len(bounds) < 3 and all(isinstance(bound, int) and 0 <= bound <= _MOST_RANGE for bound in bounds):
+            return Several(tuple(map(constant, range(*bounds))))
+    elif name == "super" and frame.function and frame.function.owner:
+        bases = frame.program.lineage(frame.function.owner)[1:]
+        return Instance(bases[0]) if bases and isinstance(bases[0], Class) else None
+    elif name in _EXITS:
+        leave(frame, call.node, first if call.positional else constant(0))
+    elif call.name in ("destroy_process_group", "end_training") and not call.positional:
+        frame.closed |= frame.live
+    elif call.name in ("spawn", "start_processes", "notebook_launcher", "launch"):
+        _spawn(frame, call)
+    elif call.name in ("dim", "ndimension") or name == "len":
+        return ALIKE
+    elif name.startswith("torch.") and call.name in ("is_initialized", "is_available"):
+        return constant(True) if ".distributed." in name or ".cuda." in name else None
+    return None
+
+
+def leave(frame: Frame, node: ast.expr, code: Value) -> None:
+    """With any other code than 0, the launcher ends the job and names the rank."""
+    if constant_in(code) in (0, None):
+        frame.leave(masks.ALL, Guard(frame.site(node), "exit", 0))
+    else:
+        frame.fail()
+
+
+def _spawn(frame: Frame, call: Call) -> None:
+    target = frame.program.resolve(frame.module, call.argument(0, "fn"))
+    if isinstance(target, Function):
+        names = [one.arg for one in target.node.args.args[bool(target.bound_to) :]]
+        takes_index = names and call.name in ("spawn", "start_processes")
+        arguments: dict[str, Value] = {names[0]: meaning(names[0]) or LOCAL_RANK} if takes_index else {}
+        frame.take_in(call.node, replace(frame.program.trace(target, arguments), exits=(), closed=0), "")
+
+
+def _by_name(call: Call) -> Value:
+    guess = call.callee if isinstance(call.callee, Each | Truth) else meaning(call.name)
+    if isinstance(guess, Thing):
+        return guess if call.name.startswith("get_") else None
+    if guess != SOME_RANK:
+        return guess
+    group = call.argument(0, "group")
+    if (call.positional or call.keywords) and constant_in(group) is not None and kind_of(group) != "world":
+        return RANK_IN_GROUP
+    if call.name == "rank" and not isinstance(call.owner, Imported):
+        return RANK_IN_GROUP
+    return GLOBAL_RANK if call.name == "get_rank" else guess
+
+
+def _passed_on(call: Call) -> Value:
+    """What is computed from a model's output still leads back to that model."""
+    if call.name not in _DETACHING:
+        for value in (call.owner, *call.positional, *call.keywords.values()):
+            if kind_of(value) == "output":
+                return value
+    return None

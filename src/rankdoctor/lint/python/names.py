@@ -1,0 +1,71 @@
+"""What a name says about a value that cannot be followed to its source, such as `args.local_rank`."""
+
+import functools
+import re
+from collections.abc import Callable
+
+from rankdoctor.lint.python.masks import PER_NODE, RANKS, WORLD
+from rankdoctor.lint.python.values import Each, Thing, Value, constant
+
+
+def _each(of_rank: Callable[[int], object], guessed: bool = False) -> Each:
+    return Each(tuple(map(of_rank, RANKS)), guessed)
+
+
+GLOBAL_RANK = _each(int)
+SOME_RANK = _each(int, guessed=True)
+LOCAL_RANK = _each(lambda rank: rank % PER_NODE)
+RANK_IN_GROUP = _each(lambda rank: rank % 2, guessed=True)
+IS_MAIN = _each(lambda rank: rank == 0)
+IS_LOCAL_MAIN = _each(lambda rank: rank % PER_NODE == 0)
+WORLD_SIZE = Each((WORLD,) * WORLD, is_size=True)
+
+_MAIN = r"(main|master|primary|chief|leader)"
+_MEANINGS: dict[str, Value] = {
+    r"(global|world)_rank|process_index|slurm_procid|ompi_comm_world_rank|pmi_rank": GLOBAL_RANK,
+    r"((ddp|dist|distributed|my|cur|current|proc|process|worker|gpu)_)?rank(_id)?": SOME_RANK,
+    r"(\w+_)?local_rank|local_process_index|slurm_localid": LOCAL_RANK,
+    r"(node|machine)_rank|slurm_nodeid": _each(lambda rank: rank // PER_NODE),
+    r"([tdpcse]p|mp|\w*parallel)_rank": RANK_IN_GROUP,
+    rf"(is_)?local_{_MAIN}_process|is_local_({_MAIN}|(process_|rank_?)?(zero|0))": IS_LOCAL_MAIN,
+    rf"is_(global_|world_)?({_MAIN}(_process|_proc|_rank|_worker)?|(process_|rank_?)(zero|0))|is_global_zero"
+    r"|(main|master)_process": IS_MAIN,
+    r"is_last_(process|rank)": _each(lambda rank: rank == WORLD - 1),
+    r"(ddp_|global_)?world_size|num_processes|num_replicas|slurm_ntasks": WORLD_SIZE,
+    r"local_world_size|device_count|n(um_)?(gpus?|procs?)_per_node|gpus_per_node": Each(
+        (PER_NODE,) * WORLD, is_size=True
+    ),
+    r"(is_|use_|using_)?(ddp|distributed)(_training|_enabled|_run|_mode)?|(is|use)_dist|(is_)?dist\w*_initialized"
+    r"|multi_gpu": constant(True),
+    r"accelerator": Thing("accelerator"),
+    r"fabric": Thing("fabric"),
+    r"ddp_model|model_ddp": Thing("ddp"),
+    r"fsdp_model": Thing("fsdp"),
+}
+_ANY = re.compile("|".join(f"(?P<n{index}>{pattern})" for index, pattern in enumerate(_MEANINGS)))
+_BY_GROUP = {f"n{index}": value for index, value in enumerate(_MEANINGS.values())}
+
+_ONLY = re.compile(rf"(rank_?(zero|0)|{_MAIN}(_process|_rank)?)_only$|(^|_)(on|only)_(local_)?({_MAIN}|rank_?(zero|0))")
+_FIRST = re.compile(rf"(zero|rank_?0|{_MAIN}(_process|_rank)?)_first$")
+
+CLUES = (
+    "rank", "procid", "localid", "_process", "process_", "is_main", "master", "primary", "chief", "leader", "_zero",
+    "should_save", "should_log", "distributed", "accelerator", "fabric", "fsdp", "ddp", "deepspeed", "metrics",
+)  # fmt: skip
+"""Lower-case text of which a function needs one to be worth following on its own."""
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def meaning(name: str) -> Value:
+    match = _ANY.fullmatch(name.lower().strip("_").removeprefix("get_"))
+    return _BY_GROUP[match.lastgroup or ""] if match else None
+
+
+def runs_only_on(decorator: str) -> Each | None:
+    """The ranks on which a function with a decorator such as `rank_zero_only` runs."""
+    return (IS_LOCAL_MAIN if "local" in decorator else IS_MAIN) if _ONLY.search(decorator) else None
+
+
+def goes_first(manager: str) -> Thing | None:
+    """For a context manager such as `main_process_first`."""
+    return Thing("local_first" if "local" in manager else "first") if _FIRST.search(manager) else None

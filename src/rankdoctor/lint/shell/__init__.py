@@ -1,0 +1,1 @@
+"""Follows batch and shell scripts far enough to see how they launch a job."""

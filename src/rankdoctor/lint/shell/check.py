@@ -1,0 +1,80 @@
+"""Checks one batch or shell script."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rankdoctor.lint.seats import Seat
+from rankdoctor.lint.shell.case import Case
+from rankdoctor.lint.shell.docker import check_docker
+from rankdoctor.lint.shell.launches import Launch, launch_in, step_of
+from rankdoctor.lint.shell.layout import check_layout
+from rankdoctor.lint.shell.meeting import check_meeting
+from rankdoctor.lint.shell.script import Script, read_script
+from rankdoctor.lint.shell.trainee import trainee_of
+from rankdoctor.lint.shell.words import is_known, number
+from rankdoctor.lint.text import Text
+from rankdoctor.model.report import Finding
+
+_LAYOUT = ("--nodes", "--ntasks", "--ntasks-per-node", "--gres", "--gpus", "--gpus-per-node", "--gpus-per-task")
+
+
+@dataclass(frozen=True)
+class Checked:
+    findings: list[Finding]
+    texts: list[Text]
+    """The other files that findings may point into."""
+    seats: list[Seat]
+    configs: list[str]
+    """The Accelerate configs that were checked together with their command lines."""
+    lost_at: int | None
+
+
+def check_shell(text: Text, crlf_line: int | None) -> Checked:
+    script = read_script(text)
+    launches = [launch for command in script.commands if (launch := launch_in(script, command))]
+    findings = list(_whole_file(script, launches, crlf_line))
+    texts = []
+    for launch in launches:
+        others = tuple(other for other in launches if other is not launch)
+        trainee = trainee_of(launch, os.path.dirname(text.name))
+        case = Case(script, launch, others, step_of(script, launch.srun or {}), trainee)
+        findings += [*check_layout(case), *check_meeting(case), *check_docker(case), *_cut_short(case)]
+        texts += [trainee.text] if trainee.text else []
+    seats = [_seat(script, launch) for launch in launches if launch.kind in ("torchrun", "accelerate")]
+    configs = [launch.config.text.name for launch in launches if launch.config]
+    return Checked(findings, texts, seats, configs, script.lost_at)
+
+
+def _whole_file(script: Script, launches: list[Launch], crlf_line: int | None) -> Iterator[Finding]:
+    text = script.text
+    if crlf_line and (script.is_batch or any(launch.kind != "python" for launch in launches)):
+        result = "sbatch refuses it" if script.is_batch else "bash takes the carriage returns for part of the words"
+        fix = "Save it with Unix line ends, as `dos2unix` does."
+        summary = f"the file has Windows line ends (CRLF), so {result}"
+        yield Finding("launcher-argument", "error", "certain", summary, fix, locations=(text.at(crlf_line),))
+    if late := [line for flag, line in script.late_directives.items() if flag in _LAYOUT]:
+        summary = "sbatch ignores this line, because a command comes before it"
+        fix = "Move every #SBATCH line above the first command."
+        yield Finding("launcher-argument", "error", "likely", summary, fix, locations=(text.at(min(late)),))
+
+
+def _cut_short(case: Case) -> Iterator[Finding]:
+    script, command = case.script, case.launch.command
+    if case.launch.kind != "other" and re.search(r"(?<!\\)\\[ \t]+(#.*)?$", script.text.lines[command.last_line - 1]):
+        summary = "a blank follows this backslash, so the command ends here and loses its remaining arguments"
+        place = script.text.at(command.last_line)
+        yield case.fault("launcher-argument", summary, "Make the backslash the last character of the line.", place)
+    if script.is_batch and command.context.background and case.launch.kind != "other" and not script.lost_at:
+        later = [one for one in script.commands if one.line >= command.line and not one.context.background]
+        if all(one.words[0] in ("echo", "date", "printf") for one in later):
+            summary = "this runs in the background and nothing waits for it, so the job ends with the batch script"
+            yield case.fault("job-terminated", summary, "Put `wait` at the end of the script.", case.here())
+
+
+def _seat(script: Script, launch: Launch) -> Seat:
+    static = launch.settings.get("rendezvous", "static") == "static"
+    master = launch.settings.get("master", "")
+    rank = number(launch.settings.get("rank")) if static else None
+    return Seat(script.text.at(launch.command.line), launch.nodes, rank, master if is_known(master) else "")

@@ -1,0 +1,215 @@
+"""Parses a shell script, and lists its commands in order with their words expanded."""
+
+import functools
+import os
+import re
+import shlex
+import subprocess
+from dataclasses import dataclass, field, replace
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+from rankdoctor.lint.shell.flags import Flags, slurm_flags
+from rankdoctor.lint.shell.words import Scope, joined, number, source_of, value_of, words_of
+from rankdoctor.lint.text import Text, Unreadable
+
+_BRANCHES = ("if_statement", "elif_clause", "else_clause", "case_item")
+_LOOPS = ("for_statement", "c_style_for_statement", "while_statement")
+_SHELLS = ("bash", "sh", "zsh")
+_MOST_COMMANDS = 20_000
+_MOST_NESTING = 4
+_SYNTAX_CHECK_S = 5
+
+
+@dataclass(frozen=True)
+class Context:
+    background: bool = False
+    in_loop: bool = False
+    conditional: bool = False
+    outer: tuple[str, ...] = ()
+    """The words before the `bash -c` that holds the command, such as srun's."""
+    nesting: int = 0
+
+
+@dataclass(frozen=True)
+class Command:
+    words: list[str]
+    line: int
+    last_line: int
+    context: Context
+    environment: dict[str, str]
+    set_at: dict[str, int]
+    """The line on which each variable was last set."""
+
+
+@dataclass
+class Script:
+    text: Text
+    scope: Scope = field(default_factory=Scope)
+    commands: list[Command] = field(default_factory=list)
+    directives: Flags = field(default_factory=dict)
+    directive_lines: dict[str, int] = field(default_factory=dict)
+    late_directives: dict[str, int] = field(default_factory=dict)
+    """Those after the first command, which sbatch does not read."""
+    lost_at: int | None = None
+    """The line from which valid shell was too much for the parser."""
+    functions: dict[str, Node] = field(default_factory=dict)
+
+    @property
+    def is_batch(self) -> bool:
+        return bool(self.directives or self.late_directives)
+
+
+@functools.cache
+def _parser() -> Parser:
+    return Parser(Language(tree_sitter_bash.language()))
+
+
+def read_script(text: Text) -> Script:
+    script = Script(text)
+    _read_directives(script)
+    root = _parser().parse(text.content.encode()).root_node
+    if root.has_error:
+        _confirm_syntax(text)
+    for node, background in _with_ampersands(root):
+        if node.has_error:
+            script.lost_at = node.start_point[0] + 1
+            break
+        _walk(script, node, script.scope, Context(background))
+    return script
+
+
+def _confirm_syntax(text: Text) -> None:
+    """The parser rejects some valid scripts, so bash has the last word. With -n it runs nothing."""
+    try:
+        check = subprocess.run(
+            ["bash", "--norc", "-O", "extglob", "-n"],
+            input=text.content.encode(),
+            capture_output=True,
+            env={"PATH": os.defpath},
+            timeout=_SYNTAX_CHECK_S,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return
+    if check.returncode:
+        message = check.stderr.decode(errors="replace")
+        match = re.search(r"line (\d+): (?!warning)(.*)", message)
+        raise Unreadable(f"is not valid shell: {match[2] if match else message}", int(match[1]) if match else None)
+
+
+def _read_directives(script: Script) -> None:
+    started = False
+    for line, code in enumerate(script.text.lines, 1):
+        if code.startswith("#SBATCH"):
+            try:
+                flags, _ = slurm_flags(shlex.split(code.removeprefix("#SBATCH"), comments=True))
+            except ValueError:
+                continue
+            (script.late_directives if started else script.directive_lines).update(dict.fromkeys(flags, line))
+            script.directives.update({} if started else flags)
+        started = started or (bool(code.strip()) and not code.lstrip().startswith("#"))
+    known = {"--nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), "--ntasks": ("SLURM_NTASKS",)}
+    for flag, names in {**known, "--ntasks-per-node": ("SLURM_NTASKS_PER_NODE",)}.items():
+        if number(script.directives.get(flag)):
+            script.scope.variables.update(dict.fromkeys(names, script.directives[flag]))
+
+
+def _with_ampersands(parent: Node) -> list[tuple[Node, bool]]:
+    children = parent.children
+    after = [child.type for child in children[1:]] + [""]
+    return [(child, mark == "&") for child, mark in zip(children, after, strict=False) if child.is_named]
+
+
+def _walk(script: Script, node: Node, scope: Scope, context: Context) -> None:
+    if len(script.commands) > _MOST_COMMANDS:
+        raise Unreadable(f"runs over {_MOST_COMMANDS:,} commands, which is more than lint follows")
+    if node.type == "command":
+        _command(script, node, scope, context)
+    elif node.type == "variable_assignment":
+        _assign(node, scope)
+    elif node.type == "declaration_command":
+        for child in node.named_children:
+            name = _assign(child, scope) if child.type == "variable_assignment" else source_of(child)
+            if source_of(node.children[0]) == "export":
+                scope.exported.add(name)
+    elif node.type == "function_definition":
+        script.functions[source_of(node.named_children[0])] = node.named_children[-1]
+    elif node.type in (*_BRANCHES, *_LOOPS, "list"):
+        _perhaps(script, node, scope, context)
+    elif not node.type.endswith(("substitution", "_redirect")):
+        for child, background in _with_ampersands(node):
+            _walk(script, child, scope, replace(context, background=context.background or background))
+
+
+def _perhaps(script: Script, node: Node, scope: Scope, context: Context) -> None:
+    """What is set in a branch or a loop holds inside it, and is unknown afterwards."""
+    before, is_loop = dict(scope.variables), node.type in _LOOPS
+    context = replace(
+        context, in_loop=context.in_loop or is_loop, conditional=context.conditional or node.type in _BRANCHES
+    )
+    if is_loop:
+        for name in re.findall(r"(\w+)(?:\+\+|\+?=| in )", source_of(node)):
+            scope.variables[name] = scope.hole(name, scope.line_of(node))
+    for child, background in _with_ampersands(node):
+        if child.type in ("elif_clause", "else_clause"):
+            _forget_changes(scope, before, node)
+        _walk(script, child, scope, replace(context, background=context.background or background))
+    _forget_changes(scope, before, node)
+
+
+def _forget_changes(scope: Scope, before: dict[str, str], node: Node) -> None:
+    for name, value in scope.variables.items():
+        if before.get(name) != value:
+            scope.variables[name] = scope.hole(f"{name} of a branch", scope.line_of(node))
+
+
+def _assign(node: Node, scope: Scope) -> str:
+    name, given = source_of(node.children[0]), node.child_by_field_name("value")
+    value = value_of(given, scope) if given else ""
+    if node.children[1].type == "+=":
+        value = joined(scope.variables.get(name, ""), value, as_array=bool(given and given.type == "array"))
+    scope.variables[name], scope.lines[name] = value, scope.line_of(node)
+    return name
+
+
+def _command(script: Script, node: Node, scope: Scope, context: Context) -> None:
+    prefixes = [child for child in node.children if child.type == "variable_assignment"]
+    parts = [child for child in node.children if child not in prefixes and not child.type.endswith("_redirect")]
+    words = words_of(parts, scope)
+    if not words:
+        return
+    own = replace(scope, variables=dict(scope.variables), lines=dict(scope.lines), exported=set(scope.exported))
+    own.exported.update([_assign(prefix, own) for prefix in prefixes])
+    line, deeper = scope.line_of(node), replace(context, nesting=context.nesting + 1)
+    environment = {name: own.variables[name] for name in own.exported if name in own.variables}
+    quoted = _quoted_script(words, node, scope) if context.nesting < _MOST_NESTING else None
+    if words[0] in script.functions and context.nesting < _MOST_NESTING:
+        _walk(script, script.functions[words[0]], scope, deeper)
+    elif quoted and not (root := _parser().parse(quoted[1].encode()).root_node).has_error:
+        outer = (*context.outer, *quoted[0])
+        if words[0] != "eval":
+            own.variables = {**{k: v for k, v in own.variables.items() if k.startswith("SLURM_")}, **environment}
+        own.on_task, own.line = any(os.path.basename(word) == "srun" for word in outer), line
+        _walk(script, root, own, replace(deeper, outer=outer))
+    else:
+        last = scope.line or node.end_point[0] + 1
+        script.commands.append(Command([*context.outer, *words], line, last, context, environment, own.lines))
+
+
+def _quoted_script(words: list[str], node: Node, scope: Scope) -> tuple[list[str], str] | None:
+    """For `... bash -c SCRIPT`, `... bash <<EOF` and `eval`: the words before the shell, and the script."""
+    if words[0] == "eval":
+        return [], " ".join(words[1:])
+    for index, word in enumerate(words):
+        if os.path.basename(word) in _SHELLS:
+            rest = words[index + 1 :]
+            for at, option in enumerate(rest[:-1]):
+                if re.fullmatch(r"-[a-z]*c", option):
+                    return words[:index], rest[at + 1]
+            redirect = node.next_named_sibling
+            if redirect and redirect.type == "heredoc_redirect" and all(option[0] == "-" for option in rest):
+                start, *bodies = (one for one in redirect.children if one.type in ("heredoc_start", "heredoc_body"))
+                is_literal = source_of(start)[0] in "'\"\\"
+                return words[:index], "".join(source_of(one) if is_literal else value_of(one, scope) for one in bodies)
+    return None
