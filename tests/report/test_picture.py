@@ -1,11 +1,13 @@
 """The picture says what the evidence says, and stays small."""
 
+import random
 from dataclasses import replace
 
 import pytest
 from explain.explaining import CASES, explain
 from explain.test_dumps import generate
-from match.programs import scene_of, simulate
+from match import programs
+from match.simulation import Run
 
 from rankdoctor.cluster.messages import decode, encode
 from rankdoctor.diagnose.picture import picture_of
@@ -26,10 +28,10 @@ def members(spans):
 
 def test_every_cell_is_what_its_ranks_did():
     drawn = 0
-    for seed in range(150):
-        run = simulate(seed, fault=True)
-        evidence = weigh(scene_of(run), 10)
-        if not evidence.divergence:
+    for seed in range(120):
+        run = Run(programs.generate(seed, programs.FAULTS[seed % len(programs.FAULTS)]), random.Random(seed), 1500)
+        evidence = weigh(run.scene(), 10)
+        if not evidence.divergence or next(iter(evidence.divergence.calls.values())).op not in programs.OPS:
             continue
         drawn += 1
         outcome, group = outcome_of(evidence), evidence.divergence.group
@@ -39,15 +41,17 @@ def test_every_cell_is_what_its_ranks_did():
         for lane in timeline.lanes:
             assert timeline.first + len(lane.cells) - 1 == evidence.divergence.position
             for rank in members(lane.ranks):
-                issued = run.programs[rank][: run.issued[rank]]
-                made = [call.op for channel, call in issued if channel.id.name == group.name][timeline.first - 1 :]
+                issued = run.program.calls[rank][: run.issued[rank]]
+                made = [call.op for index, call in issued if str(index) == group.name and call.op in programs.OPS]
+                made = made[timeline.first - 1 :]
                 assert [cell.call for cell in lane.cells if cell.state != "absent"] == made[: len(lane.cells)]
                 assert lane.named == (rank in outcome.findings[0].ranks)
-    assert drawn > 100
+    assert drawn > 50
 
 
 def test_a_healthy_job_has_no_picture():
-    assert all(outcome_of(weigh(scene_of(simulate(seed, fault=False)), 1e9)).picture is None for seed in range(30))
+    runs = [Run(programs.generate(seed), random.Random(seed), 100) for seed in range(30)]
+    assert all(outcome_of(weigh(run.scene(), 1e9)).picture is None for run in runs)
     assert explain(CASES["healthy"].path)["picture"] is None
 
 

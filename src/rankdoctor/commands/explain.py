@@ -1,8 +1,9 @@
 """`rankdoctor explain`."""
 
 import os
+import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,8 +26,11 @@ from rankdoctor.report.progress import reading_progress
 @click.argument("paths", metavar="PATH...", nargs=-1)
 @click.option("--hung", is_flag=True, help="The job froze where the log ends.")
 @click.option("--good", metavar="PATH", help="The files of a run that worked, to compare with.")
+@click.option("--redact", is_flag=True, help="Print Markdown for a forum, without names, addresses, paths or secrets.")
 @output_options
-def command(paths: tuple[str, ...], hung: bool, good: str | None, as_json: bool, html: Path | None) -> int:
+def command(
+    paths: tuple[str, ...], hung: bool, good: str | None, redact: bool, as_json: bool, html: Path | None
+) -> int:
     """Explain a failed job from the files that it left behind.
 
     PATH is a file, a folder or - for standard input: logs (gzipped or not), the output of nvidia-smi and dmesg,
@@ -36,22 +40,36 @@ def command(paths: tuple[str, ...], hung: bool, good: str | None, as_json: bool,
         raise BadInput("name a log, a folder, or - for standard input")
     if good == STDIN and STDIN in paths:
         raise BadInput("standard input can hold only one of the two runs")
-    report = _report(paths, hung, _evidence([good], hung=False) if good else None)
-    return hand_over(report, as_json, html)
+    hosts: set[str] = set()
+
+    def read(paths: Sequence[str], hung: bool) -> Evidence:
+        inputs = list_inputs(paths)
+        with reading_progress(sum(one.size for one in inputs), sys.stderr) as advance:
+            evidence = read_saved(inputs, known_messages(), hung, advance)
+        hosts.update(evidence.logs.hosts, (state.host for state in evidence.ranks.values()))
+        return evidence
+
+    report = _report(read, paths, hung, read([good], hung=False) if good else None)
+    return _hand_over_redacted(report, hosts, as_json, html) if redact else hand_over(report, as_json, html)
 
 
-def _evidence(paths: Sequence[str], hung: bool) -> Evidence:
-    inputs = list_inputs(paths)
-    with reading_progress(sum(one.size for one in inputs), sys.stderr) as advance:
-        return read_saved(inputs, known_messages(), hung, advance)
+def _hand_over_redacted(report: Explanation, hosts: set[str], as_json: bool, html: Path | None) -> int:
+    from rankdoctor.report.markdown import to_markdown
+    from rankdoctor.report.redaction import redacted
+
+    users = [os.environ.get(name, "") for name in ("USER", "LOGNAME", "USERNAME")]
+    report = redacted(report, [*hosts, platform.node()], users)
+    return hand_over(report, as_json, html, lambda shown: click.echo(to_markdown(shown), nl=False))
 
 
-def _report(paths: Sequence[str], hung: bool, good: Evidence | None) -> Explanation:
+def _report(
+    read: Callable[[Sequence[str], bool], Evidence], paths: Sequence[str], hung: bool, good: Evidence | None
+) -> Explanation:
     """The guard saw more than any file shows, so its own verdict stands unless it left the question open."""
     found = [one for one in list_inputs(paths) if _may_be_report(one)]
     reports = {one.path: report for one in found if (report := read_report(one.path))}
     if not reports:
-        return verdict(_evidence(paths, hung), good)
+        return verdict(read(paths, hung), good)
     latest = max(reports, key=os.path.getmtime)
     stored = reports[latest]
     if len({os.path.dirname(path) for path in reports}) > 1:
@@ -62,7 +80,7 @@ def _report(paths: Sequence[str], hung: bool, good: Evidence | None) -> Explanat
     if not is_open and not good:
         return stored
     try:
-        evidence = _evidence([path for path in paths if path not in reports], hung)
+        evidence = read([path for path in paths if path not in reports], hung)
     except BadInput:
         return stored
     if is_open and (fresh := verdict(evidence, good)).status == "failed":

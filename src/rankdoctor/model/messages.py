@@ -3,6 +3,7 @@
 import re
 
 from rankdoctor.model.logs import Logs, Message
+from rankdoctor.model.variables import SECRET_NAME
 
 # Python and C++ errors
 TRACEBACK = Message("Traceback (most recent call last)|Exception ignored |--- Logging error ---")
@@ -118,7 +119,10 @@ ROUTE = Message(
     "Channel 00|Ring 00",
     r"00(?:/\d+)? : \d+\S* -> \d+\S* (?:\[\w+\] )?via (?P<route>P2P|SHM|direct shared memory|NET/\w+)",
 )
-NCCL_SETTING = Message(" set by environment to ", r"(?P<name>NCCL_\w+) set by environment to (?P<value>\S*[^\s.])")
+NCCL_SETTING = Message(
+    " set by environment to ",
+    rf"(?P<name>NCCL_(?!\w*(?:{SECRET_NAME}))\w+) set by environment to (?P<value>\S*[^\s.])",
+)
 CUDA_DRIVER = Message("cudaDriverVersion ", r"cudaDriverVersion (?P<version>\d+)")
 NCCL_WARNING = Message("NCCL WARN ", r"NCCL WARN (?!Failed to open libibverbs|NET/IB : .*non-fatal)(?P<text>.*)")
 CONNECT_FAILED = Message(

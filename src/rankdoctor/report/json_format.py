@@ -10,6 +10,7 @@ from rankdoctor.model.explanation import Explanation
 from rankdoctor.model.report import Report
 from rankdoctor.model.text import shorten
 from rankdoctor.report.files import replace_file
+from rankdoctor.report.variables import without_variables
 
 FORMAT = 1
 REPORT_NAME = "report.json"
@@ -18,7 +19,7 @@ _MOST_REPORT_BYTES = 16 << 20
 
 
 def to_json(report: Report) -> str:
-    return json.dumps({"format": FORMAT, **asdict(report)}, indent=2) + "\n"
+    return json.dumps({"format": FORMAT, **asdict(without_variables(report))}, indent=2) + "\n"
 
 
 def write_report(report: Report, folder: Path) -> None:

@@ -10,6 +10,7 @@ from rich.text import Text
 from rankdoctor.model.explanation import Difference, Explanation
 from rankdoctor.model.report import Finding, Location, Quote, Report
 from rankdoctor.model.text import count_of, name_ranks, printable, shorten
+from rankdoctor.report.variables import without_variables
 from rankdoctor.report.wording import UNDECIDED, headline, is_undecided, label, source_of
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
@@ -32,15 +33,15 @@ def console_for(stream: IO[str]) -> Console:
 
 def show_report(report: Report, stream: IO[str]) -> None:
     """Print the first finding in full and the others as headlines."""
-    _show(list(_report_lines(report)), stream)
+    _show(list(_report_lines(without_variables(report))), stream)
 
 
 def show_finding(finding: Finding, stream: IO[str]) -> None:
-    _show(list(_finding_lines(finding)), stream)
+    _show(list(_finding_lines(without_variables(finding))), stream)
 
 
 def show_headline(finding: Finding, stream: IO[str]) -> None:
-    _show([_headline(finding)], stream)
+    _show([_headline(without_variables(finding))], stream)
 
 
 def _show(lines: Sequence[Text], stream: IO[str]) -> None:

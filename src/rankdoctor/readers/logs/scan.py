@@ -111,6 +111,11 @@ def scan(
     return scanner.result()
 
 
+def _end_of(text: str, width: int) -> str:
+    """From a word's start, so that the value of a variable is never quoted without the name by which it is hidden."""
+    return text if len(text) <= width else re.sub(r"""^\S*(?:(?<=['"]:) \S*)?""", "", text[-width:], count=1)
+
+
 def _renumbered(scanned: Scanned, mirror: int) -> Scanned:
     def turned(quote: Quote) -> Quote:
         return replace(quote, line=mirror - (quote.line or 0))
@@ -195,7 +200,9 @@ class _Scanner:
             speaker, own = line_speaker(line, position, self._speaker, self._labelled)
             if "%|" in line[own:position] and (bar_end := line.find("]", line.rfind("%|", 0, position), position)) > 0:
                 own = bar_end + 1
-            text = line[own:] if position - own < _LONGEST_PREFIX else "..." + line[position - _LONGEST_PREFIX // 4 :]
+            text = line[own:]
+            if position - own >= _LONGEST_PREFIX:
+                text = f"...{_end_of(line[own:position], _LONGEST_PREFIX // 4)}{line[position:][:_QUOTE_WIDTH]}"
             at = self._offset + start + position
             self._hits[message].append(
                 Hit(
@@ -234,7 +241,7 @@ class _Scanner:
         self._read_bars(max(0, len(block) - _NEARBY_BYTES), len(block), len(block))
         tail = block[-_NEARBY_BYTES:].decode(errors="replace").split("\n")
         for back, line in enumerate(reversed(tail)):
-            text = line.strip().rpartition("\r")[2][-_QUOTE_WIDTH:]
+            text = _end_of(line.strip().rpartition("\r")[2], _QUOTE_WIDTH)
             if text and not (self._last_line and _NOT_LAST_WORDS.search(text)):
                 self._last_line = Quote(self._name, self._line - back, text)
                 if not _NOT_LAST_WORDS.search(text):

@@ -10,9 +10,11 @@ from rankdoctor.model.report import Report
 from rankdoctor.model.text import count_of, name_ranks, printable
 from rankdoctor.report import wording
 from rankdoctor.report.page import network, ranks
+from rankdoctor.report.variables import without_variables
 
 
 def to_html(report: Report) -> str:
+    report = without_variables(report)
     explained = report if isinstance(report, Explanation) else Explanation(report.status)
     page = _environment().get_template("page.html")
     return page.render(report=report, harmless=explained.harmless, differences=explained.differences) + "\n"

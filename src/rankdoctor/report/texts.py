@@ -1,0 +1,33 @@
+"""Visits every piece of free text in a report, whatever fields reports have or will gain."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, Literal, TypeVar, get_origin
+
+_T = TypeVar("_T")
+
+
+def rewritten(value: _T, change: Callable[[str, str], str]) -> _T:
+    """`change` gets the name of a field and one text in it. Keys, cause ids and fixed choices stay as they are."""
+
+    def visit(field: str, item: Any) -> Any:
+        if isinstance(item, str):
+            return change(field, item)
+        if isinstance(item, tuple) and item and not isinstance(item[0], int):
+            return tuple([visit(field, one) for one in item])
+        if isinstance(item, Mapping):
+            return {key: visit(field, one) for key, one in item.items()}
+        if is_dataclass(item) and not isinstance(item, type):
+            free = [one.name for one in fields(item) if one.name != "cause" and get_origin(one.type) is not Literal]
+            return replace(item, **{name: visit(name, getattr(item, name)) for name in free})
+        return item
+
+    result: _T = visit("", value)
+    return result
+
+
+def texts_in(value: object) -> list[tuple[str, str]]:
+    """Each distinct text with the name of its field, in order."""
+    found: dict[tuple[str, str], str] = {}
+    rewritten(value, lambda field, text: found.setdefault((field, text), text))
+    return list(found)
