@@ -14,6 +14,8 @@ import torch.distributed as dist
 
 BACKEND = os.environ.get("TEST_BACKEND", "gloo")
 DEVICE = "cuda" if BACKEND == "nccl" else "cpu"
+KEPT_GROUPS = []
+"""Older torch deadlocks, guard or no guard, if a Gloo group is freed while its thread still frees the last tensor."""
 
 
 def run_rank(rank, size, scenario, address):
@@ -31,6 +33,7 @@ def run_rank(rank, size, scenario, address):
     if rank == 0 and result is not None:
         print(f"result {float(result):.6f}", flush=True)
     if dist.is_initialized():
+        KEPT_GROUPS.extend(dist.distributed_c10d._world.pg_map)
         dist.destroy_process_group()
 
 

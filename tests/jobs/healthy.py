@@ -37,7 +37,7 @@ def legal_differences(rank, size):
     dist.new_group([rank])
     if rank == 1:
         with contextlib.suppress(RuntimeError, ValueError):
-            dist.broadcast(value, group_src=size + 3)
+            dist.broadcast(value, size + 3)
     dist.all_reduce(value, dist.ReduceOp.MAX, async_op=True).wait() if rank else dist.all_reduce(
         value, dist.ReduceOp.MAX
     )

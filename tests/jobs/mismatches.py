@@ -137,7 +137,7 @@ def fsdp_forward_on_one_rank(rank, size):
 
 
 def dtensor_gathered_on_one_rank(rank, size):
-    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed._tensor import DTensor, Shard  # public only from torch 2.5
 
     weights = DTensor.from_local(ones(4), mesh_of(size), [Shard(0)])
     if rank == 0:

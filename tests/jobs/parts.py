@@ -45,7 +45,10 @@ def mesh_of(size):
 
 
 def sharded(size):
-    from torch.distributed.fsdp import fully_shard
+    try:
+        from torch.distributed.fsdp import fully_shard
+    except ImportError:  # before torch 2.6
+        from torch.distributed._composable.fsdp import fully_shard
 
     torch.manual_seed(0)
     model, mesh = network(nn.Linear(8, 8)), mesh_of(size)

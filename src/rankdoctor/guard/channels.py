@@ -12,16 +12,7 @@ from time import monotonic_ns
 from typing import Any
 
 from ..wire import mapped, names, ring
-from ..wire.ring import (
-    COUNT,
-    FIRST_STREAM,
-    HEADER_WORDS,
-    LAUNCHING,
-    LOW_HALF,
-    SLOT_WORDS,
-    SLOTS,
-    STATE,
-)
+from ..wire.ring import COUNT, FIRST_STREAM, LAUNCHING, LOW_HALF, SLOTS, STATE, first_word
 from . import errors, nccl_log
 from .recorder import recorder
 from .signatures import Description
@@ -54,9 +45,8 @@ class Ring:
 
     def append(self, signature: int, size: int, site: int, at: int, waited: int, lane: int, elements: int) -> int:
         position = self.count = self.count + 1
-        offset = (HEADER_WORDS + position % SLOTS * SLOT_WORDS) * 8
         stamp = recorder.step_bits | position & LOW_HALF
-        _pack(self.memory, offset, signature, size, site, at, waited, lane, elements, stamp)
+        _pack(self.memory, first_word(position) * 8, signature, size, site, at, waited, lane, elements, stamp)
         self.words[COUNT] = position
         return position
 
@@ -118,7 +108,7 @@ class Channel:
         position = calls.append(signature, size, site_of(_getframe(3), outer), now, 0, lane, elements)
         if at_home or outer:
             calls.words[STATE] = position * 4 + LAUNCHING
-        return self, calls, position, HEADER_WORDS + position % SLOTS * SLOT_WORDS, now
+        return self, calls, position, first_word(position), now
 
     def resume(self) -> bool:
         """Account for a call that has returned or raised. False if torch did not count it."""

@@ -29,6 +29,8 @@ def is_interruption(error: BaseException) -> bool:
 class Recorder:
     def __init__(self) -> None:
         self.folder = ""
+        self.watcher = ""
+        """Its process id."""
         self.on_reset: list[Callable[[], None]] = []
         """Called when this process stops recording, and in a forked child, which must not write to our files."""
         self._reset()
@@ -50,13 +52,20 @@ class Recorder:
 
     def open(self, role: str, **fields: Any) -> None:
         """Start recording, as a `rank` or as a rank's DataLoader `worker`."""
+        self._need_watcher()
         self.page = mapped.create(names.page_path(self.folder, self.process), page.BYTES)
         self.words = memoryview(self.page).cast("L")
         self.emit(role, pid=os.getpid(), **fields)
 
     def emit(self, kind: str, **fields: Any) -> None:
+        self._need_watcher()
         event = {"kind": kind, "process": self.process, "at": time.monotonic_ns(), **fields}
         journal.append(names.journal_path(self.folder), event)
+
+    def _need_watcher(self) -> None:
+        """Only the watcher removes what we write, so without it the folder would grow for as long as the job runs."""
+        if not os.path.exists(f"/proc/{self.watcher}"):
+            raise ProcessLookupError("the watcher has ended")
 
     def mark(self, site: int, at_ns: int) -> None:
         self.words[page.MARK_SITE] = site

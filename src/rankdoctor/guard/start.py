@@ -11,7 +11,7 @@ def start() -> None:
     folder = os.environ.get(names.FOLDER_ENV, "")
     if os.environ.get(names.MACHINE_ENV) != names.machine() or not os.access(folder, os.W_OK):
         return
-    recorder.folder = folder
+    recorder.folder, recorder.watcher = folder, os.environ.get(names.WATCHER_ENV, "")
     nccl_log.disinherit()
     if os.environ.get(names.SHARE_GPU_ENV):
         _share_gpu()

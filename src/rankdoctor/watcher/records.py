@@ -21,6 +21,10 @@ class Records:
         """Events and files that could not be read. Once there is one, a missing record proves nothing."""
         self.launcher_errors: deque[str] = deque(maxlen=4)
         """The uncaught exceptions of Python processes that are not ranks."""
+        self.caveat = ""
+        """What the guard says of a torch that it does not know."""
+        self.false_start = ""
+        """Why the guard of some process gave up before it had begun to record."""
         self._folder = folder
         self._journal = journal.Tail(names.journal_path(folder))
         self._sites = Sites()
@@ -81,6 +85,10 @@ class Records:
             self._add(Process(self._folder, event, self._sites), clock_s)
         elif kind == "launcher-raised":
             self.launcher_errors.append(f"{event['type']}: {event['message']}\n{event['because']}")
+        elif kind == "caveat":
+            self.caveat = self.caveat or str(event["text"])
+        elif kind == "off" and event["process"] not in self._processes:
+            self.false_start = f"the guard could not start: {event['reason']}"
         elif kind == "reaped":
             self.note_exit(event["pid"], event["code"])
         elif kind == "signalled":

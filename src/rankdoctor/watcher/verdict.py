@@ -23,6 +23,7 @@ class Verdict:
         self._outcomes: dict[Case | None, Outcome] = {}
         """None stands for the time before any rank has started."""
         self._notes: deque[Finding] = deque(maxlen=_MOST_NOTES)
+        self._caveats: tuple[str, ...] = ()
         for warning in self._warnings:
             self.speaker.show(warning)
 
@@ -48,6 +49,11 @@ class Verdict:
                 self.speaker.say(f"{gap}; the job carries on")
         self.speaker.write(self._report(self._outcomes.values(), None))
 
+    def note_caveat(self, text: str) -> None:
+        if text and not self._caveats:
+            self._caveats = (text,)
+            self.speaker.say(text)
+
     def supersede(self, case: Case, outcome: Outcome) -> None:
         """A later attempt has begun."""
         self._outcomes.pop(case, None)
@@ -71,6 +77,7 @@ class Verdict:
             report = replace(report, gaps=(_NO_RANK, *report.gaps))
         elif exit_code and not self.has_error and not report.gaps:
             report = replace(report, gaps=(f"the command ended with code {exit_code}, but no rank was seen to fail",))
+        report = replace(report, gaps=(*report.gaps, *self._caveats))
         self.speaker.write(report)
         if report.status != "ok" or any(finding.severity != "note" for finding in report.findings):
             self.speaker.show(report)

@@ -63,6 +63,7 @@ class Watch:
             if attempt.members and all(case.attempt is not attempt for case in self._cases):
                 self._open_case(attempt)
         self._keep_in_touch()
+        self._verdict.note_caveat(self.records.caveat)
         for case in self._cases:
             self._advance(case)
         self._stopper.tick()
@@ -92,7 +93,18 @@ class Watch:
             self._verdict.end_before_ranks(found)
         if exit_code or any(case.stopped for case in self._cases):
             self._stopper.sweep(self._rank_pids)
+        if not self._rank_pids:
+            self._verdict.note_caveat(self.records.false_start)
         return self._verdict.finish(exit_code, saw_ranks=bool(self._rank_pids))
+
+    def patient(self) -> "Patient | None":
+        """After `finish`: the ranks to check, if their transport failed before any collective had completed."""
+        if self._signal or not self._cases or not (case := self._cases[-1]).outcome.transport:
+            return None
+        from rankdoctor.checkup.aftercare import patient_of
+
+        layout = self._fellowship.node.layout if self._fellowship else None
+        return patient_of(case.attempt, case.outcome, layout, self._options)
 
     def abandon(self) -> None:
         """After a failure of our own: tell the other nodes, and hold the launcher no longer."""

@@ -1,11 +1,16 @@
 """The journal holds the rare events of every process of a job, one JSON object a line."""
 
+import contextlib
 import json
+import mmap
 import os
 from collections.abc import Iterator
 from typing import Any
 
 Event = dict[str, Any]
+
+FREED_AT_ONCE = 16 << 20
+"""Bytes. What has been read is given back to the file system in pieces of this size."""
 
 
 def append(path: str, event: Event) -> None:
@@ -23,8 +28,9 @@ class Tail:
     """Creates a journal and follows it."""
 
     def __init__(self, path: str) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         self._partial = b""
+        self._freed = 0
 
     def read(self) -> Iterator[Event]:
         """The events appended since the last call. A torn line is skipped."""
@@ -37,6 +43,11 @@ class Tail:
                     continue
                 if isinstance(event, dict):
                     yield event
+        while os.lseek(self._descriptor, 0, os.SEEK_CUR) - self._freed >= FREED_AT_ONCE:
+            # A hole leaves every offset as it was, so the writers need not know. Not every file system makes them.
+            with contextlib.suppress(OSError), mmap.mmap(self._descriptor, FREED_AT_ONCE, offset=self._freed) as piece:
+                piece.madvise(mmap.MADV_REMOVE)
+            self._freed += FREED_AT_ONCE
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -1,0 +1,52 @@
+"""Checks that this torch has the private parts that the guard leans on, and is a release that it was tested with."""
+
+import operator
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from .recorder import recorder
+
+OLDEST, NEWEST = (2, 4), (2, 14)
+
+_C10D = "distributed.distributed_c10d"
+_FOR_COUNTING = (
+    f"{_C10D}._new_process_group_helper",
+    f"{_C10D}._world.pg_group_ranks",
+    f"{_C10D}._world.pg_names",
+    f"{_C10D}.Work.wait",
+    *(f"{_C10D}.ProcessGroup.{name}" for name in ("send", "recv", "_start_coalescing", "_end_coalescing")),
+    "_C._current_graph_task_id",
+)
+"""Without one of these the records of a healthy job could disagree."""
+_FOR_NAMING = (
+    "autograd._engine_run_backward",
+    "distributed.Reducer._rebuild_buckets",
+    "distributed._broadcast_coalesced",
+    "distributed._verify_params_across_processes",
+    "nn.parallel.DistributedDataParallel._ddp_init_helper",
+)
+
+
+def check() -> None:
+    """Called as a rank joins its job."""
+    torch = sys.modules["torch"]
+    version = str(torch.__version__)
+    if missing := _first_missing(torch, _FOR_COUNTING):
+        raise NotImplementedError(f"torch {version} has no `{missing}`")
+    if missing := _first_missing(torch, _FOR_NAMING):
+        recorder.emit("caveat", text=f"torch {version} has no `{missing}`, so DDP's calls may go unnamed")
+    elif not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
+        tested = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
+        advice = "some calls may go unseen; with `--on-fault report` no verdict stops the job"
+        recorder.emit("caveat", text=f"torch {version} is untested ({tested} are): {advice}")
+
+
+def _first_missing(torch: Any, names: Iterable[str]) -> str:
+    for name in names:
+        try:
+            operator.attrgetter(name)(torch)
+        except AttributeError:
+            return name
+    return ""
