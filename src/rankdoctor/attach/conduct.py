@@ -17,6 +17,7 @@ State = Literal["moving", "computing", "waiting", "spinning", "blocked", "sleepi
 _BUSY_SHARE = 0.15
 _FEWEST_STACKS = 3
 _STRAY_WAKEUPS = 3
+_STRAY_BYTES = 1 << 16
 _GPU_WAIT = "a wait for the GPU"
 
 
@@ -38,7 +39,7 @@ class Conduct:
     @property
     def runs_ahead(self) -> bool:
         """It waits for its GPU, so the collective that holds it up is an earlier one than its stack shows."""
-        return self.member.on_gpu and self.state in ("waiting", "spinning") and self.place.kind != "collective"
+        return self.member.on_gpu and self.state in ("waiting", "spinning") and not self.place.shows_the_call
 
     @property
     def call(self) -> Call:
@@ -87,40 +88,38 @@ def _inside_the_dataset(look: Look, sources: Sources) -> Stack:
 
 
 def _state(member: Member, looks: Sequence[Look], place: Place, changed_place: bool) -> State:
-    every, first, last = member.looks, member.looks[0], member.looks[-1]
+    """`looks` are those that have a stack."""
+    first, last = member.looks[0], member.looks[-1]
     if last.state == "X":
         return "ended"
-    if all(look.state in "Tt" for look in every):
+    if all(look.state in "Tt" for look in member.looks):
         return "stopped"
     if len(looks) < _FEWEST_STACKS:
         return "unread"
+    if last.moved_bytes - first.moved_bytes > _STRAY_BYTES:
+        return "moving"
     enough_s = _BUSY_SHARE * (last.at_s - first.at_s)
     # On a crowded machine a busy thread gets little time, but is always ready to run.
-    is_busy = last.cpu_s - first.cpu_s > enough_s or _mostly([look.state == "R" for look in every])
-    others_busy = last.other_cpu_s - first.other_cpu_s > enough_s
-    has_moved = changed_place or len({mark_of(look) for look in looks}) > 1
-    is_asleep = _mostly([look.asleep for look in every]) or bool(place.stack and "sleep(" in place.stack[0].code)
-    if place.kind in ("collective", "backward") or (place.kind == "gpu" and member.on_gpu and is_busy):
-        if has_moved:
-            return "moving"
+    is_busy = last.cpu_s - first.cpu_s > enough_s or _mostly([look.state == "R" for look in member.looks])
+    marks = len({mark_of(look) for look in looks})
+    has_moved = changed_place or marks > 1
+    if place.kind in ("collective", "backward") or (place.kind == "gpu" and member.on_gpu):
         if member.on_gpu or place.call.op in SET_UP:
-            return "waiting"
+            return "moving" if has_moved else "waiting"
         # Gloo leaves a waiting thread asleep, so one that wakes has seen calls finish.
-        is_active = is_busy or last.wakeups - first.wakeups > _STRAY_WAKEUPS
-        return "moving" if is_active or (others_busy and not member.workers) else "waiting"
+        has_woken = last.wakeups - first.wakeups > _STRAY_WAKEUPS
+        is_active = is_busy or has_woken or last.gloo_cpu_s - first.gloo_cpu_s > enough_s
+        return "moving" if has_moved or is_active else "waiting"
     if is_busy:
-        return (
-            "moving"
-            if has_moved
-            else "spinning"
-            if member.on_gpu and not looks[-1].threads[0].holds_gil
-            else "computing"
-        )
-    if others_busy or _mostly([any(thread.running for thread in look.threads[1:]) for look in looks]):
-        return "computing"
-    if has_moved and not (is_asleep and len({mark_of(look) for look in looks}) <= 2 and changed_place):
-        return "moving"
-    return "sleeping" if is_asleep else "blocked"
+        # torch lets go of the GIL while it waits for a GPU.
+        may_wait = member.on_gpu and not _mostly([look.threads[0].holds_gil for look in looks])
+        return "moving" if has_moved else "spinning" if may_wait else "computing"
+    threads_run = _mostly([any(thread.running for thread in look.threads[1:]) for look in looks])
+    if threads_run or last.children_cpu_s - first.children_cpu_s > enough_s:
+        return "moving" if has_moved else "computing"
+    is_asleep = _mostly([look.asleep for look in member.looks]) or any("sleep(" in one.code for one in place.stack[:1])
+    only_polls = is_asleep and changed_place and marks <= 2
+    return "moving" if has_moved and not only_polls else "sleeping" if is_asleep else "blocked"
 
 
 def _mostly(facts: Sequence[bool]) -> bool:

@@ -5,11 +5,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from rankdoctor.attach.conduct import Conduct
+from rankdoctor.attach.facts import whereabouts
 from rankdoctor.attach.places import LEAVING
 from rankdoctor.attach.sighting import Sighting, ranks_of
+from rankdoctor.causes import collective_mismatch
 from rankdoctor.causes._parting import Path, forks
 from rankdoctor.model.calls import UNKNOWN_GROUP, UNKNOWN_OP, Aspect, Call, Divergence, Group
 from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.report import Finding
+from rankdoctor.model.text import ranks_with
 from rankdoctor.model.waits import Cycle, Wait
 
 _TRANSFERS = {"send": "recv", "recv": "send"}
@@ -95,7 +99,7 @@ def different_calls(sighting: Sighting) -> tuple[Evidence, bool] | None:
         return None
     numbers = [ranks_of(side) for side in sides]
     kinds = {(side[0].call.op, side[0].call.via) for side in sides}
-    if len(kinds) == 1 and not _in_different_groups(sides):
+    if len(kinds) == 1:
         return None
     parted = forks(Path(numbers[0], sides[0][0].place.stack), Path(numbers[-1], sides[-1][0].place.stack))
     may_be_apart = any(
@@ -104,14 +108,31 @@ def different_calls(sighting: Sighting) -> tuple[Evidence, bool] | None:
         for one in side
     )
     calls = [{one.rank: one.call for one in side} for side in sides]
-    is_explained = bool(parted) or _in_different_groups(sides)
-    return _diverged(sighting, "operation", calls, majority_aside(numbers)), is_explained and not may_be_apart
+    return _diverged(sighting, "operation", calls, majority_aside(numbers)), bool(parted) and not may_be_apart
 
 
-def _in_different_groups(sides: Sequence[Sequence[Conduct]]) -> bool:
-    """All are in `new_group`, but not in the same call of it."""
-    is_new_group = all(side[0].call.op == "new_group" for side in sides)
-    return is_new_group and len({side[0].place.group_name for side in sides} - {""}) > 1
+def uneven_new_groups(sighting: Sighting) -> Finding | None:
+    """All are in `new_group`, which pairs calls by counting them, and their counts differ."""
+    by_count = defaultdict(list)
+    for one in sighting.ranks.values():
+        by_count[one.place.group_name].append(one)
+    if len(by_count) < 2 or "" in by_count:
+        return None
+    sides = sorted(by_count.values(), key=len)
+    few, many = (
+        f"{ranks_with(ranks_of(side), 'is', 'are')} in call {side[0].place.group_name}"
+        for side in (sides[0], sides[-1])
+    )
+    return Finding(
+        cause=collective_mismatch.ID,
+        severity="warning",
+        confidence="likely",
+        summary=f"{few} of new_group while {many}",
+        fix="Call new_group for every group on every rank, members or not, in the same order. "
+        "Look for one that only some ranks reach, here or earlier.",
+        ranks=majority_aside([ranks_of(side) for side in sides]),
+        locations=whereabouts(sighting.sides()),
+    )
 
 
 def _diverged(

@@ -85,7 +85,7 @@ def _around(pid: int) -> tuple[dict[int, Process], set[int]]:
         with contextlib.suppress(psutil.Error):
             launcher = psutil.Process(line[top].parent or top)
             family = read_processes([launcher, *launcher.children(recursive=True)])
-    ranks = beneath or {rank.pid for job in jobs_among(family) for rank in job.ranks} & line.keys()
+    ranks = {rank.pid for job in jobs_among(family) for rank in job.ranks} & (line.keys() | beneath)
     # Ranks from mp.spawn that have yet to form a group bear no mark. That the user names them is enough.
     ranks = ranks or {one.pid for one in family.values() if one.parent == pid and one.has_torch}
     ranks = ranks or {one.pid for one in family.values() if one.pid == pid and one.has_torch}

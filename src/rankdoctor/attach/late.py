@@ -32,7 +32,10 @@ def waits_of(waiting: Sequence[Conduct], needs: tuple[int, ...]) -> tuple[Wait, 
 def stall_findings(sighting: Sighting, late: Sequence[Conduct], waiting: Sequence[Conduct]) -> tuple[Finding, ...]:
     if stopped := [one for one in late if one.state == "stopped"]:
         late = stopped
-    stall = Stall(tuple(map(_late_rank, late)), waits_of(waiting, ranks_of(late)), sighting.seconds)
+    is_awaited_at_init = any(one.call.op == "init_process_group" for one in waiting)
+    stall = Stall(
+        tuple(_late_rank(one, is_awaited_at_init) for one in late), waits_of(waiting, ranks_of(late)), sighting.seconds
+    )
     findings = tuple(_as_sampled(finding, sighting, waiting) for finding in diagnose(Evidence(stall=stall)))
     if findings[0].confidence == "certain":
         return findings
@@ -44,22 +47,25 @@ def stall_findings(sighting: Sighting, late: Sequence[Conduct], waiting: Sequenc
         for one, other in pairs
     )
     # Where some ranks move and others rest, the resting ones may only be between two steps.
-    is_mixed = len(findings) > 1
-    return tuple(replace(one, confidence="possible") for one in findings) if is_cleared or is_mixed else findings
+    is_unclear = len(findings) > 1
+    # Most ranks blocked in native code may be in a library's collective that is not known to us.
+    is_unclear |= sum(one.state == "blocked" and one.place.kind != "loader" for one in late) > len(waiting)
+    return tuple(replace(one, confidence="possible") for one in findings) if is_cleared or is_unclear else findings
 
 
 def _as_sampled(finding: Finding, sighting: Sighting, waiting: Sequence[Conduct]) -> Finding:
     """The causes word a wait that the guard has timed from its start, and advise on the guard's flags."""
     sides = sighting.sides(waiting)
     doing = sides[0][0].doing if len({side[0].doing for side in sides}) == 1 else "waiting"
+    waiters = f"{ranks_with(ranks_of(waiting), 'is', 'are')} {doing}"
     return replace(
         finding,
-        summary=f"{finding.summary.partition('; ')[0]}; {ranks_with(ranks_of(waiting), 'is', 'are')} {doing}",
+        summary=f"{finding.summary.partition('; ')[0]}; {waiters} (watched for {sighting.seconds:.0f} s)",
         fix=" ".join(part for part in re.split(r"(?<=\.) ", finding.fix) if "--stall-" not in part),
     )
 
 
-def _late_rank(one: Conduct) -> LateRank:
+def _late_rank(one: Conduct, is_awaited_at_init: bool) -> LateRank:
     looks = [look for look in one.member.looks if look.threads]
     is_asleep = all(look.asleep for look in one.member.looks)
     return LateRank(
@@ -69,7 +75,7 @@ def _late_rank(one: Conduct) -> LateRank:
         stack=one.place.stack,
         current=True,
         holds_gil=one.state == "blocked" and all(look.threads[0].holds_gil for look in looks),
-        joined=one.member.joined,
+        joined=one.member.joined or not is_awaited_at_init,
         workers=one.workers,
         pid=one.member.pid,
     )

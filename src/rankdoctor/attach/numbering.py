@@ -15,6 +15,17 @@ class Numbering:
     """In the order of the members."""
     size: int | None
     doubt: str = ""
+    is_known: bool = True
+
+
+def without_bystanders(members: Sequence[Member]) -> list[Member]:
+    """A script that calls mp.spawn may start other processes in the same way, such as a manager."""
+    spawned = [_local(member, ("i",), "_wrap") is not None for member in members]
+    return [
+        member
+        for member, is_spawned in zip(members, spawned, strict=True)
+        if is_spawned or member.joined or member.unread or not any(spawned)
+    ]
 
 
 def number(members: Sequence[Member]) -> Numbering:
@@ -29,7 +40,8 @@ def number(members: Sequence[Member]) -> Numbering:
             if size == len(ranks) and len(free) == 1:
                 return Numbering(tuple(free[0] if rank is None else rank for rank in ranks), size, doubt)
     pids = ", ".join(str(member.pid) for member in members[:16])
-    return Numbering(tuple(range(len(members))), None, f"ranks are not known; here they count processes {pids} from 0")
+    doubt = f"the ranks' numbers are not known; those shown only count the processes {pids}"
+    return Numbering(tuple(range(len(members))), None, doubt, is_known=False)
 
 
 def _sources(members: Sequence[Member]) -> Iterator[tuple[list[int | None], list[int | None], str]]:

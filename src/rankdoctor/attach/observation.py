@@ -38,12 +38,14 @@ class Look:
     """The main thread's, as in /proc."""
     cpu_s: float
     """The main thread's."""
-    other_cpu_s: float = 0.0
-    """That of Gloo's threads and of the processes that it started."""
+    gloo_cpu_s: float = 0.0
+    children_cpu_s: float = 0.0
     wakeups: int = 0
     asleep: bool = False
     threads: tuple[Thread, ...] = ()
     """The main thread first; empty when the stack could not be read."""
+    moved_bytes: int = 0
+    """Read and written by the main thread."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Member:
     joined: bool = False
     """It has the threads of a process group."""
     on_gpu: bool = False
-    """It has the threads of an NCCL group, so its collectives can return before they finish."""
+    """Its collectives can return before they finish."""
     unread: str = ""
     """Why it has no stack."""
     gpu_activity: tuple[int, int] | None = None

@@ -15,7 +15,7 @@ from rankdoctor.attach.jobs import Job
 from rankdoctor.attach.observation import Communicator, Look, Member, Observation, Thread, Worker
 from rankdoctor.attach.permission import circumstances, way_in
 from rankdoctor.attach.places import SET_UP, is_fetching, is_python_itself, is_relevant, mark_of, place_of
-from rankdoctor.attach.processes import Process, status_number, thread_names
+from rankdoctor.attach.processes import Process, thread_names, thread_number
 from rankdoctor.model.facts import GpuFacts
 from rankdoctor.model.source import Frame
 from rankdoctor.probes.nvml import NO_ANSWER, read_gpus
@@ -35,7 +35,7 @@ class _Subject:
     """A process, and the looks taken at it so far."""
 
     def __init__(self, pid: int) -> None:
-        self.pid, self.own_pid = pid, status_number(pid, "NSpid") or pid
+        self.pid, self.own_pid = pid, thread_number(pid, "status", "NSpid") or pid
         self.looks: list[Look] = []
         self.workers: dict[int, _Subject] = {}
         self.unread = ""
@@ -49,9 +49,10 @@ class _Subject:
         if now is None or now.state in "ZX" or now.started != self._started:
             self.looks.append(Look(time.monotonic(), "X", 0.0))
             return
-        wakeups = status_number(self.pid, "voluntary_ctxt_switches") or 0
-        look = Look(time.monotonic(), now.state, now.cpu_s, self._other_cpu_s(), wakeups, linux.is_sleeping(self.pid))
-        self.looks.append(replace(look, threads=self._threads()))
+        wakeups = thread_number(self.pid, "status", "voluntary_ctxt_switches") or 0
+        look = Look(time.monotonic(), now.state, now.cpu_s, *self._other_cpu_s(), wakeups, linux.is_sleeping(self.pid))
+        moved_bytes = sum(thread_number(self.pid, "io", field) or 0 for field in ("rchar", "wchar"))
+        self.looks.append(replace(look, threads=self._threads(), moved_bytes=moved_bytes))
         if is_fetching(self.looks[-1]) and not self.workers:
             self.workers = {child.pid: _Subject(child.pid) for child in self._children[:_MOST_WORKERS]}
 
@@ -67,10 +68,10 @@ class _Subject:
         kept = (*threads[:1], *filter(is_relevant, threads[1:]))
         return tuple(_anchored(thread, folder) for thread in kept)
 
-    def _other_cpu_s(self) -> float:
+    def _other_cpu_s(self) -> tuple[float, float]:
         gloo = [linux.stat(tid, main_thread=True) for tid, name in thread_names(self.pid).items() if "gloo" in name]
         children = [linux.stat(child.pid) for child in self._children]
-        return sum(one.cpu_s for one in (*gloo, *children) if one)
+        return sum(one.cpu_s for one in gloo if one), sum(one.cpu_s for one in children if one)
 
 
 def _anchored(thread: Thread, folder: str) -> Thread:
@@ -115,7 +116,7 @@ def _needs_counts(subjects: Sequence[_Subject]) -> bool:
     """RAS runs inside the job, so it is left alone while ranks move or form groups, and when stacks tell enough."""
     still = [one.looks[-1] for one in subjects if len({mark_of(look) for look in one.looks}) == 1]
     places = [place_of(look.threads[0].frames, {}) for look in still if look.threads]
-    is_open = any(place.kind != "collective" for place in places) and not any(one.call.op in SET_UP for one in places)
+    is_open = any(not place.shows_the_call for place in places) and not any(one.call.op in SET_UP for one in places)
     return is_open and not any(one.looks[-1].state in "Tt" for one in subjects)
 
 

@@ -4,10 +4,11 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Literal
 
 from rankdoctor.attach.observation import Activation, Look, Thread
-from rankdoctor.model.calls import UNKNOWN_OP, Call
+from rankdoctor.model.calls import UNKNOWN_OP, Call, Via
 from rankdoctor.model.source import Frame, Stack
 from rankdoctor.readers.operations import operation
 from rankdoctor.wire.frames import owner, summarise
@@ -23,7 +24,7 @@ _NAMED = {
     **{name: name for name in (*SET_UP, LEAVING, "monitored_barrier")},
     "split_group": "new_group",
 }
-_DDP = {
+_DDP: dict[str, tuple[str, Via]] = {
     "_verify_param_shape_across_processes": ("verify_model", "ddp-init"),
     "_sync_params_and_buffers": ("broadcast", "ddp-init"),
     "_distributed_broadcast_coalesced": ("broadcast", "ddp-buffers"),
@@ -32,6 +33,9 @@ _WAITS_FOR_WORK = re.compile(r"\.wait\(|wait_tensor\(|_c10d_functional\.|ops\.c1
 _WAITS_FOR_GPU = re.compile(
     r"\.(item|cpu|tolist|numpy|to|cuda|copy_|nonzero|synchronize|masked_select|unique)\(|_cuda_(synchronize|emptyCache)"
     r"|\btorch\.(as_)?tensor\(|\btorch\.(isnan|isinf|isfinite|equal|allclose)\("
+)
+_MAY_HIDE_A_CALL = re.compile(
+    r"/torch/(distributed/(?!checkpoint/|elastic/)|nn/parallel/|futures/|_ops\.py|_inductor/)|/torchinductor_|^<eval_with"
 )
 _POLLING = ("/torch/utils/data/dataloader.py", "/torch/distributed/rendezvous.py")
 
@@ -47,6 +51,10 @@ class Place:
     """In `new_group`, the number of the call."""
     library: str = ""
     """The innermost line of a package other than torch, such as a trainer's loop."""
+
+    @property
+    def shows_the_call(self) -> bool:
+        return self.kind == "collective" and self.call.op != UNKNOWN_OP
 
 
 def is_python_itself(file: str) -> bool:
@@ -93,12 +101,14 @@ def _is_backward(frame: Activation) -> bool:
 
 
 def place_of(frames: Sequence[Activation], sources: Sources) -> Place:
+    if not frames:
+        return Place("elsewhere")
     ours = os.path.dirname(os.__file__) + os.sep
     plain = [(_STANDARD_LIBRARY.sub(lambda _: ours, one.file), one.line, one.function) for one in frames]
     summary = summarise(plain)
-    stack = tuple(_frame(file, line, function, sources) for file, line, function in summary["frames"])
-    if not frames:
-        return Place("elsewhere")
+    # A comprehension has a frame of its own, on the line of the one that holds it.
+    lines = [list(same)[-1] for _, same in groupby(summary["frames"], lambda frame: frame[:2])]
+    stack = tuple(_frame(file, line, function, sources) for file, line, function in lines)
     innermost = tuple(summary["frames"][0]) if stack else None
     beneath = frames[: plain.index(innermost)] if innermost in plain else frames
     package = next((one for one in beneath if _owner(one.file) == "package"), None)
@@ -120,12 +130,12 @@ def place_of(frames: Sequence[Activation], sources: Sources) -> Place:
         return Place("collective", stack, call, own_group, library=library)
     if _owner(top.file) == "torch" and top.function in _DDP:
         op, via = _DDP[top.function]
-        return Place("collective", stack, replace(call, op=op, via=call.via or via), library=library)  # type: ignore[arg-type]
+        return Place("collective", stack, replace(call, op=op, via=call.via or via), library=library)
     if _owner(top.file) == "torch" and "_rebuild_buckets" in code:
         return Place("collective", stack, replace(call, op="broadcast", via="ddp-buckets"), library=library)
     if _is_backward(top):
         return Place("backward", stack, replace(call, op="all_reduce", via="ddp-gradients"), library=library)
-    if _WAITS_FOR_WORK.search(code) or (top.function == "wait" and "/torch/futures/" in top.file):
+    if _WAITS_FOR_WORK.search(code) or _MAY_HIDE_A_CALL.search(top.file):
         return Place("collective", stack, call, own_group=True, library=library)
     if summary["via"] == "loader" and any(one.function == "_get_data" for one in beneath):
         return Place("loader", stack, library=library)
@@ -136,4 +146,4 @@ def place_of(frames: Sequence[Activation], sources: Sources) -> Place:
 def _frame(file: str, line: int, function: str, sources: Sources) -> Frame:
     relative = os.path.relpath(file) if file else file
     name = file if relative.startswith("..") or file.startswith("<") else relative
-    return replace(sources.get((file, line)) or Frame(file, line, function), file=name)
+    return replace(sources.get((file, line)) or Frame(file, line), file=name, function=function)

@@ -34,6 +34,7 @@ class Process:
     threads: frozenset[str]
     is_python: bool
     has_torch: bool
+    has_gpu: bool
     command: tuple[str, ...]
 
     @property
@@ -42,7 +43,7 @@ class Process:
 
     @property
     def on_gpu(self) -> bool:
-        return any(name.startswith("pt_nccl_") for name in self.threads)
+        return self.has_gpu or any(name.startswith("pt_nccl_") for name in self.threads)
 
     @property
     def identity(self) -> tuple[int | None, ...]:
@@ -63,6 +64,7 @@ def _read(process: psutil.Process) -> Process:
     facts = process.as_dict(["ppid", "name", "exe", "cmdline", "environ"])
     environment, pid = facts["environ"] or {}, process.pid
     is_python = os.path.basename(facts["exe"] or facts["name"] or "").startswith(("python", "pt_"))
+    maps = proc_text(pid, "maps") if is_python else ""
     return Process(
         pid,
         facts["ppid"],
@@ -70,7 +72,8 @@ def _read(process: psutil.Process) -> Process:
         environment.get("MASTER_ADDR", ""),
         frozenset(thread_names(pid).values()),
         is_python,
-        is_python and "/libtorch" in proc_text(pid, "maps"),
+        "/libtorch" in maps,
+        "/dev/nvidia" in maps or "/dev/kfd" in maps,
         tuple(facts["cmdline"] or ()),
     )
 
@@ -88,7 +91,7 @@ def thread_names(pid: int) -> dict[int, str]:
     return {}
 
 
-def status_number(pid: int, field: str) -> int | None:
-    """The last number on a line of the main thread's status."""
-    found = re.search(rf"^{field}:.*?(\d+)$", proc_text(pid, f"task/{pid}/status"), re.MULTILINE)
+def thread_number(pid: int, file: str, field: str) -> int | None:
+    """The last number on a line of the main thread's `status` or `io`."""
+    found = re.search(rf"^{field}:.*?(\d+)$", proc_text(pid, f"task/{pid}/{file}"), re.MULTILINE)
     return int(found[1]) if found else None

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rankdoctor.attach.conduct import Conduct, State, conduct_of
-from rankdoctor.attach.numbering import number
-from rankdoctor.attach.observation import Communicator, Observation
+from rankdoctor.attach.numbering import number, without_bystanders
+from rankdoctor.attach.observation import Communicator, Member, Observation
 from rankdoctor.model.text import name_ranks
 
 Launched = Mapping[int, Counter[str]]
@@ -24,6 +24,8 @@ class Sighting:
     still_launching: bool = False
     gaps: tuple[str, ...] = ()
     remedies: tuple[str, ...] = ()
+    is_numbered: bool = True
+    """The keys of `ranks` are the job's own numbers."""
 
     @property
     def unseen(self) -> tuple[int, ...]:
@@ -58,28 +60,38 @@ def combine(nodes: Sequence[Observation], gaps: Iterable[str] = ()) -> Sighting:
     ranks: dict[int, Conduct] = {}
     sizes, notes = [], list(gaps)
     gone: set[int] = set()
+    is_numbered = True
     for node in nodes:
-        numbering = number(node.members)
+        members = without_bystanders(node.members)
+        numbering = number(members)
         numbers = numbering.ranks
+        is_numbered &= numbering.is_known
         if not ranks.keys().isdisjoint(numbers):
-            notes.append(f"the ranks on {node.host} are left out: their numbers are also in use on another node")
-            continue
+            is_numbered, numbers = False, tuple(range(max(ranks) + 1, max(ranks) + 1 + len(numbers)))
+            notes.append(
+                f"ranks on {node.host} share numbers with another node, and are shown as {name_ranks(numbers)}"
+            )
         sources = {(frame.file, frame.line): frame for frame in node.sources}
-        for rank, member in zip(numbers, node.members, strict=True):
+        for rank, member in zip(numbers, members, strict=True):
             ranks[rank] = conduct_of(rank, node.host, member, sources)
         sizes.append(numbering.size or 0)
         notes += [*node.gaps, *filter(None, [numbering.doubt])]
-        gone.update(_gone(node, numbers))
+        gone.update(_gone(members, numbers))
     spans = [one.member.looks[-1].at_s - one.member.looks[0].at_s for one in ranks.values()]
     sighting = Sighting(dict(sorted(ranks.items())), max(sizes) or None, min(spans), tuple(sorted(gone - ranks.keys())))
     sighting = _with_counts(sighting, nodes)
     remedies = tuple(dict.fromkeys(remedy for node in nodes for remedy in node.remedies))
-    return replace(sighting, gaps=tuple(dict.fromkeys((*_blind_spots(sighting), *notes))), remedies=remedies)
+    return replace(
+        sighting,
+        gaps=tuple(dict.fromkeys((*_blind_spots(sighting), *notes))),
+        remedies=remedies,
+        is_numbered=is_numbered,
+    )
 
 
-def _gone(node: Observation, numbers: Sequence[int]) -> Iterator[int]:
+def _gone(members: Sequence[Member], numbers: Sequence[int]) -> Iterator[int]:
     """torchrun numbers a node's ranks in one run, and says how many they are."""
-    variables = [member.variables for member in node.members]
+    variables = [member.variables for member in members]
     shapes = {
         (rank - one.get("LOCAL_RANK", -1), one.get("LOCAL_WORLD_SIZE"), one.get("WORLD_SIZE", 0))
         for rank, one in zip(numbers, variables, strict=True)
@@ -97,6 +109,8 @@ def _blind_spots(sighting: Sighting) -> Iterator[str]:
             unread[one.member.unread or "it changed each time that it was read"].append(one.rank)
     for why, ranks in unread.items():
         yield f"no stack from {name_ranks(ranks)}: {why}"
+    if ended := sighting.that_are("ended"):
+        yield f"{name_ranks(ranks_of(ended))} ended while being watched; `rankdoctor explain` reads the job's log"
     if sighting.unseen:
         yield f"{name_ranks(sighting.unseen)} of {sighting.size} not seen: on another node, not started, or ended"
 

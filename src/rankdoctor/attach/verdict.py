@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rankdoctor.attach.conduct import Conduct
-from rankdoctor.attach.deadlock import different_calls, different_roots, majority_aside, wait_cycle
+from rankdoctor.attach.deadlock import different_calls, different_roots, majority_aside, uneven_new_groups, wait_cycle
 from rankdoctor.attach.facts import quotes, whereabouts
 from rankdoctor.attach.late import late_and_waiting, stall_findings, waits_of
 from rankdoctor.attach.places import LEAVING
@@ -56,18 +56,21 @@ def _is_progressing(sighting: Sighting) -> bool:
     if sighting.still_launching and not sighting.that_are("stopped", "blocked", "unread"):
         return True
     is_whole = not sighting.unseen or any(one.communicates for one in moving)
-    return len(moving) == len(sighting.ranks) and is_whole
+    return bool(moving) and len(sighting.that_are("moving", "computing")) == len(sighting.ranks) and is_whole
 
 
 def _findings(sighting: Sighting) -> tuple[Finding, ...]:
     if _is_progressing(sighting) or sighting.that_are("ended"):
         return ()
+    stopped = sighting.that_are("stopped")
+    if not sighting.is_numbered:
+        return (_stopped(stopped, False) if stopped else _open(sighting, rank_stuck.CAUSE, ()),)
     late, waiting = late_and_waiting(sighting)
     if late and waiting:
         findings = stall_findings(sighting, late, waiting)
         return _doubted(findings) if _gpus_are_at_work(waiting) and findings[0].confidence != "certain" else findings
-    if stopped := sighting.that_are("stopped"):
-        return (_stopped(stopped),)
+    if stopped:
+        return (_stopped(stopped, True),)
     if late or sighting.that_are("unread") or not (waiting or sighting.launched):
         return (_open(sighting, rank_stuck.CAUSE, ()),)
     findings = _all_wait(sighting)
@@ -84,6 +87,8 @@ def _all_wait(sighting: Sighting) -> tuple[Finding, ...]:
             return (found,)
     elif evidence := wait_cycle(sighting) or different_roots(sighting):
         return diagnose(evidence)
+    elif found := uneven_new_groups(sighting):
+        return (found,)
     elif differ := different_calls(sighting):
         findings = diagnose(differ[0])
         return findings if differ[1] else _doubted(findings)
@@ -99,10 +104,11 @@ def _doubted(findings: Sequence[Finding]) -> tuple[Finding, ...]:
     return tuple(replace(finding, confidence="possible") for finding in findings)
 
 
-def _stopped(stopped: Sequence[Conduct]) -> Finding:
+def _stopped(stopped: Sequence[Conduct], is_numbered: bool) -> Finding:
     """Needs no stack, and no sight of a rank that waits."""
     ranks, pids = ranks_of(stopped), " ".join(str(one.member.pid) for one in stopped if one.host == stopped[0].host)
-    summary = f"{ranks_with(ranks, 'is', 'are')} stopped by a signal or a debugger"
+    who = ranks_with(ranks, "is", "are") if is_numbered else f"process {stopped[0].member.pid} is"
+    summary, ranks = f"{who} stopped by a signal or a debugger", ranks if is_numbered else ()
     fix = f"Resume with `kill -CONT {pids}` on {stopped[0].host}, or leave the debugger, and find what stopped it."
     return Finding(rank_stuck.ID, "warning", "certain", summary, fix, ranks, locations=whereabouts([stopped[:1]]))
 
@@ -133,6 +139,8 @@ def _open(sighting: Sighting, cause: Cause, odd: tuple[int, ...]) -> Finding:
     )
     if sighting.that_are("unread"):
         fix = "Without stacks a stuck rank cannot be told from those that wait for it."
+    elif cause is rank_stuck.CAUSE and sighting.that_are("waiting"):
+        fix = "Look first at any process that is not waiting for the others."
     elif cause is rank_stuck.CAUSE:
         fix = "No rank is seen to wait for another. If this lasts too long, find what these lines wait for."
     else:

@@ -1,0 +1,100 @@
+"""Jobs to attach to, for tests/jobs/harness.py. Each rank leaves a file just before the moment that matters."""
+
+import ctypes
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+def arrive(phase, rank):
+    Path(f"{phase}.{rank}").touch()
+
+
+def is_over(phase):
+    return os.path.exists(f"{phase}.over")
+
+
+def meet(value=1.0):
+    total = torch.tensor([value])
+    dist.all_reduce(total)
+    return total.item()
+
+
+def recovers_from_everything(rank, size):
+    arrive("training", rank)
+    while meet(float(is_over("training"))) < size:
+        pass
+    arrive("sleeping", rank)
+    while rank == 1 and not is_over("sleeping"):
+        time.sleep(0.2)
+    meet()
+    arrive("computing", rank)
+    while rank == 2 and not is_over("computing"):
+        sum(range(100_000))
+    meet()
+    arrive("stopped", rank)
+    if rank == 0:
+        Path("pid").write_text(str(os.getpid()))
+        signal.raise_signal(signal.SIGSTOP)
+    return meet(rank + 1.0)
+
+
+def save(rank):
+    arrive("hung", rank)
+    dist.barrier()
+
+
+def barrier_in_a_branch(rank, size):
+    password = "hunter2-in-a-variable"  # noqa: F841
+    if rank == 1:
+        save(rank)
+    arrive("hung", rank)
+    meet()
+
+
+def one_step_more(rank, size):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    for step in range(3 + (rank == 2)):
+        if step == 2:
+            arrive("hung", rank)
+        model(torch.ones(2)).sum().backward()
+    dist.barrier()
+
+
+def everyone_receives(rank, size):
+    arrive("hung", rank)
+    dist.recv(torch.ones(1), (rank + 1) % size)
+
+
+def same_line_in_a_ring_of_groups(rank, size):
+    pairs = [dist.new_group([one, (one + 1) % size]) for one in range(size)]
+    arrive("hung", rank)
+    dist.all_reduce(torch.ones(1), group=pairs[rank])
+
+
+def holds_the_gil_in_a_closed_process(rank, size):
+    ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE
+    arrive("hung", rank)
+    if rank == 1:
+        ctypes.PyDLL(None).poll(None, 0, -1)
+    meet()
+
+
+class Shards(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        arrive("hung", 1)
+        return os.read(os.pipe()[0], 1)
+
+
+def worker_hangs(rank, size):
+    if rank == 1:
+        next(iter(torch.utils.data.DataLoader(Shards(), num_workers=1)))
+    arrive("hung", rank)
+    meet()
