@@ -1,6 +1,6 @@
 """The notice about a late rank, shared by `rank-stuck` and `slow-rank`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rankdoctor.causes._calls import call_name, group_name, locate, merged
 from rankdoctor.model.report import Confidence, Finding, Location, Quote
@@ -52,6 +52,21 @@ def stall_finding(cause: str, stall: Stall, late: Sequence[LateRank], fix: str) 
                 f"{call_name(wait.call)} on {group_name(wait.group)} needs {name_ranks(wait.needs)}",
             ),
         ),
+    )
+
+
+def nobody_is_late(cause: str, stall: Stall, fix: str, settings: Mapping[str, str]) -> Finding:
+    wait, ranks = stall.waits[0], name_ranks(wait.rank for wait in stall.waits)
+    first = [Quote(ranks, None, "no collective has completed yet")] * stall.at_start
+    return Finding(
+        cause=cause,
+        severity="error" if stall.fatal else "warning",
+        confidence="possible",
+        summary=f"{ranks} have been in {call_name(wait.call)} for {stall.seconds:.0f} s, and none is seen to be late",
+        fix=fix,
+        locations=waiting_locations(stall),
+        evidence=(Quote(ranks, None, f"entered {call_name(wait.call)} on {group_name(wait.group)}"), *first),
+        settings=settings,
     )
 
 

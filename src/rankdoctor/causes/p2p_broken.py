@@ -1,13 +1,28 @@
 """Direct transfers between GPUs on one host do not work."""
 
+from collections.abc import Iterator
+
+from rankdoctor.causes._stalls import nobody_is_late
 from rankdoctor.model.cause import Cause, Sign
+from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.logs import Message
+from rankdoctor.model.report import Finding
 
 SETTINGS = {"NCCL_P2P_DISABLE": "1"}
+
+
+def detect(evidence: Evidence) -> Iterator[Finding]:
+    """On one machine, this is the commonest reason why NCCL's first call never finishes."""
+    stall = evidence.stall
+    if stall and stall.at_start and stall.on_one_machine and stall.waits[0].group.backend == "nccl":
+        fix = "Try the setting below. `rankdoctor check` tests it once the job has ended, and so does --heal."
+        yield nobody_is_late(CAUSE.id, stall, fix, SETTINGS)
+
 
 CAUSE = Cause(
     id="p2p-broken",
     title="direct transfers between GPUs on one host do not work",
+    detect=detect,
     signs=(
         Sign(
             Message(
@@ -46,6 +61,7 @@ CAUSE = Cause(
         On bare metal, switch off ACS and VT-d or the IOMMU in the firmware, or boot with iommu=pt, and update the
         driver. Check with CUDA's p2pBandwidthLatencyTest.""",
     next_steps=(
+        "rankdoctor check",
         "NCCL_P2P_DISABLE=1 <your launch command>",
         "sudo lspci -vvv | grep ACSCtl",
     ),

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from rankdoctor.causes._calls import call_name, group_name, place_of
-from rankdoctor.causes._stalls import absence_finding, stall_finding, waiting_locations
+from rankdoctor.causes._stalls import absence_finding, nobody_is_late, stall_finding
 from rankdoctor.model.cause import Cause
 from rankdoctor.model.evidence import Evidence
-from rankdoctor.model.report import Finding, Quote
+from rankdoctor.model.report import Finding
 from rankdoctor.model.text import name_ranks, ranks_with
 from rankdoctor.model.waits import LateRank, Stall
 
@@ -22,7 +22,7 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
     elif stuck := [rank for rank in stall.late if not rank.progressing]:
         yield stall_finding(ID, stall, stuck, _fix(stuck[0]))
     elif not stall.late:
-        yield _nobody_is_late(stall)
+        yield nobody_is_late(ID, stall, _transport_fix(stall), {})
 
 
 def _never_arrived(stall: Stall) -> Iterator[Finding]:
@@ -65,19 +65,12 @@ def _fix(rank: LateRank) -> str:
     )
 
 
-def _nobody_is_late(stall: Stall) -> Finding:
-    wait, ranks = stall.waits[0], name_ranks(wait.rank for wait in stall.waits)
-    return Finding(
-        cause=ID,
-        severity="error" if stall.fatal else "warning",
-        confidence="possible",
-        summary=f"{ranks} have been in {call_name(wait.call)} for {stall.seconds:.0f} s, and none is seen to be late",
-        fix="Check that every rank can reach the master's address and port, and that the ranks can reach each other."
-        if wait.call.op == "init_process_group"
-        else "Unless this call moves a great deal of data, suspect the transport rather than the script: "
-        "run again with NCCL_DEBUG=INFO and check the interface and addresses that it chose.",
-        locations=waiting_locations(stall),
-        evidence=(Quote(ranks, None, f"entered {call_name(wait.call)} on {group_name(wait.group)}"),),
+def _transport_fix(stall: Stall) -> str:
+    if stall.waits[0].call.op == "init_process_group":
+        return "Check that every rank can reach the master's address and port, and that the ranks can reach each other."
+    return (
+        "Unless this call moves a great deal of data, suspect the transport rather than the script: "
+        "once the job has ended, `rankdoctor check` with the same flags tests it."
     )
 
 

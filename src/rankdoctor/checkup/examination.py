@@ -11,7 +11,7 @@ from rankdoctor.checkup.investigation import GLOO_BYTES, Investigation
 from rankdoctor.checkup.request import Place, Request
 from rankdoctor.checkup.review import Review
 from rankdoctor.checkup.roster import Roster
-from rankdoctor.checkup.trials import Deadlines, Setup, Trials
+from rankdoctor.checkup.trials import Setup, Trials
 from rankdoctor.diagnose.catalogue import catalogue
 from rankdoctor.diagnose.findings import next_steps
 from rankdoctor.diagnose.network import Network, partners
@@ -21,7 +21,7 @@ from rankdoctor.model.inspection import Inspection, Item
 from rankdoctor.model.network import BACKEND_NAMES, Card, Knock, Survey
 from rankdoctor.model.report import Finding, Report, Status
 from rankdoctor.model.text import count_of, name_hosts, name_ranks
-from rankdoctor.model.trials import START, Trial
+from rankdoctor.model.trials import CONNECT, START, Trial
 from rankdoctor.probes import nvml, torch_device
 from rankdoctor.probes.forked import ask
 from rankdoctor.probes.host import read_host
@@ -29,10 +29,11 @@ from rankdoctor.probes.interfaces import own_card
 from rankdoctor.probes.sockets import Listener, knock_on
 from rankdoctor.readers.logs.collect import LogText
 
-_NCCL_BYTES = 64 << 20
 _START_STEPS, _CONNECT_STEPS = 6, 3
 """How many times the deadline for a step CUDA gets to start, and the ranks to connect."""
 _CUDA_HANGS = "CUDA did not start in time"
+_DONE_HERE = ("rankdoctor run", "rankdoctor check", "py-spy", "<your launch command>")
+"""Steps that the causes advise, and that a check has taken or cannot use."""
 _COLLECTIVES = "all_reduce, broadcast, all_gather, objects and send/recv"
 
 
@@ -77,7 +78,7 @@ def _report(findings: Sequence[Finding], gaps: Sequence[str], inspection: Inspec
     findings = sorted(findings, key=lambda one: (one.severity != "error", one.confidence == "possible"))
     errors = [finding for finding in findings if finding.severity == "error"]
     status: Status = "failed" if errors else "ok" if is_finished else "undecided"
-    steps = [step for step in next_steps(status, findings) if "rankdoctor run" not in step and "py-spy" not in step]
+    steps = [step for step in next_steps(status, findings) if not any(one in step for one in _DONE_HERE)]
     if status != "ok" and not steps and not (findings and findings[0].confidence == "certain"):
         steps = ["rankdoctor check --timeout 30 --wait 180 <the same flags>  # on every node"]
     return Report(status, tuple(findings), tuple(steps), tuple(gaps), inspection=inspection)
@@ -116,8 +117,8 @@ class _Examination:
         if first and not first.passed:
             self._tell(f"  {conclusions.symptom(first)}")
             interfaces = [self._network.working_interface(card) for card in self._survey.cards]
-            investigation = Investigation(self._trials, roster, self._setup(is_doomed=False), self._tell)
-            solution = investigation.solve(first, surveyed, interfaces, bisects=self._request.flags is not None)
+            investigation = Investigation(self._trials, roster, self._setup(is_doomed=False), first, self._tell)
+            solution = investigation.solve(surveyed, interfaces, bisects=self._request.flags is not None)
             findings, gaps, measured = [solution.finding], solution.gaps, solution.passing or first
         if backend == "nccl" and not self._network.is_cut:
             findings += map(_as_side_issue, self._network.findings("gloo"))
@@ -138,6 +139,7 @@ class _Examination:
             links,
             speeds.bus_speeds(measured, setup.large_bytes) if measured else (),
             tuple(roster.hosts[rank] for rank in roster.ranks),
+            is_workable=measured is not None and measured.passed,
         )
         return _report([*findings, *self._conference.findings], gaps, inspection, is_finished=True)
 
@@ -188,9 +190,9 @@ class _Examination:
     def _setup(self, is_doomed: bool) -> Setup:
         """A failure that the network probes have foretold need not be waited for so long."""
         step_s, on_gpu = self._request.step_s, self._backend == "nccl"
-        deadlines = Deadlines(_START_STEPS * step_s, step_s * (1 if is_doomed else _CONNECT_STEPS), step_s)
-        large_bytes = _NCCL_BYTES if on_gpu and not self._request.share_gpu else GLOO_BYTES
-        return Setup(self._backend, on_gpu, large_bytes, {}, deadlines)
+        deadlines = {START: _START_STEPS * step_s, CONNECT: step_s * (1 if is_doomed else _CONNECT_STEPS)}
+        large_bytes = torch_device.LARGE_BYTES if on_gpu and not self._request.share_gpu else GLOO_BYTES
+        return Setup(self._backend, on_gpu, large_bytes, {}, step_s, deadlines)
 
     def _network_item(self, surveyed: Finding | None) -> Item:
         knocks = self._survey.knocks

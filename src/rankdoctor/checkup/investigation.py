@@ -9,14 +9,14 @@ from rankdoctor.checkup.culprits import find_culprits
 from rankdoctor.checkup.knobs import Knob, available, changes_on
 from rankdoctor.checkup.roster import Roster
 from rankdoctor.checkup.search import OutOfTime, find_cure
-from rankdoctor.checkup.trials import Deadlines, Setup, Trials
+from rankdoctor.checkup.trials import Setup, Trials
 from rankdoctor.model.report import Finding, Quote
 from rankdoctor.model.text import name_ranks
 from rankdoctor.model.trials import START, Trial
 
 GLOO_BYTES = 4 << 20
-_BUDGET_STEPS = 8
-"""The search ends within this many times the deadline for a step: 80 s unless --timeout is given."""
+_BUDGET_S, _BUDGET_STEPS = 75.0, 7.5
+"""All rounds end within the former, or within that many times the deadline for a step if that is longer."""
 _SHORTEST_STEP_S = 3.0
 _MARGIN = 5
 
@@ -30,45 +30,46 @@ class Solution:
 
 
 class Investigation:
-    def __init__(self, trials: Trials, roster: Roster, setup: Setup, tell: Callable[[str], None]) -> None:
-        self._trials, self._roster, self._setup, self._tell = trials, roster, setup, tell
-        self._budget_s = _BUDGET_STEPS * setup.deadlines.step_s
-        self._longest_s = trials.elapsed_s
+    def __init__(
+        self, trials: Trials, roster: Roster, setup: Setup, failure: Trial, tell: Callable[[str], None]
+    ) -> None:
+        self._trials, self._roster, self._setup, self._failure, self._tell = trials, roster, setup, failure, tell
+        self._budget_s = max(_BUDGET_S, _BUDGET_STEPS * setup.step_s)
+        self._round_s = trials.elapsed_s
+        """What the next round is expected to take, if it fails."""
         self._passing: dict[tuple[Knob, ...], Trial] = {}
+        self._gaps: list[str] = []
 
-    def solve(self, failure: Trial, surveyed: Finding | None, interfaces: Sequence[str], bisects: bool) -> Solution:
+    def solve(self, surveyed: Finding | None, interfaces: Sequence[str], bisects: bool) -> Solution:
         """`surveyed` is what the network probes found, and `interfaces` are those that they reached on each node."""
-        roster, first = self._roster, failure.failures[0]
-        known = surveyed or conclusions.named_by_failures(failure)
-        if surveyed:  # the failure is its proof
-            known = replace(surveyed, confidence="certain")
+        roster, failure, first = self._roster, self._failure, self._failure.failures[0]
+        known = replace(surveyed, confidence="certain") if surveyed else conclusions.named_by_failures(failure)
         if first.step == START or first.kind == "stopped":  # no setting of the transport bears on these
             finding = conclusions.uncured(failure, known, False, roster.hosts)
             alike = tuple(one.rank for one in failure.failures if (one.kind, one.step) == (first.kind, first.step))
             return Solution(replace(finding, ranks=alike, hosts=roster.hosts_of(alike)))
         knobs = available(self._setup.backend, roster.facts, interfaces, roster.gpus_together)
         cure = find_cure(knobs, _hinted(knobs, failure, known), self._passes)
-        gaps = [] if cure.is_complete else ["the search ran out of time, so other or fewer settings may do"]
-        if cure.knobs:
-            if not known and self._passes_unchanged():
-                finding = conclusions.uncured(failure, None, False, roster.hosts)
-                return Solution(replace(finding, summary=f"{finding.summary}, but it passed when tried again"))
-            finding = conclusions.cured(failure, cure.knobs, roster.number, known)
+        if not known and (again := self._repeat()) and again.passed:
+            finding = conclusions.uncured(failure, None, False, roster.hosts)
+            return Solution(replace(finding, summary=f"{finding.summary}, but it passed when tried again"))
+        if cure:
+            finding = conclusions.cured(failure, cure, roster.number, known)
         else:
             finding = conclusions.uncured(failure, known, self._gloo_works(interfaces), roster.hosts)
-        if bisects and not surveyed and not _is_users_setting(cure.knobs):
+        if bisects and not surveyed and not _is_users_setting(cure):
             finding = self._with_culprits(finding)
-        return Solution(finding, self._passing.get(cure.knobs), tuple(gaps))
+        return Solution(finding, self._passing.get(cure), tuple(self._gaps[:1]))
 
     def _run(self, what: str, groups: Sequence[Sequence[int]], setup: Setup) -> list[Trial]:
         began_s = self._trials.elapsed_s
-        if began_s + self._longest_s > self._budget_s and self._trials.rounds > 1:
+        if began_s + self._round_s > self._budget_s and self._trials.rounds > 1:
+            self._gaps.append(f"the search ran out of time before trying {what}; a higher --timeout gives it more")
             raise OutOfTime
         self._tell(f"trying {what}")
         trials = self._trials.run(groups, setup)
-        self._longest_s = max(
-            self._longest_s * (self._setup == setup or not self._passing), self._trials.elapsed_s - began_s
-        )
+        if all(trial.passed for trial in trials):
+            self._hurry(trials[0], self._trials.elapsed_s - began_s)
         self._tell("  " + "; ".join("passed" if one.passed else conclusions.symptom(one) for one in trials))
         return trials
 
@@ -77,21 +78,22 @@ class Investigation:
         (trial,) = self._run(" and ".join(knob.name for knob in knobs), [self._roster.ranks], setup)
         if trial.passed:
             self._passing[knobs] = trial
-            self._hurry(max(one.slowest_step_s for one in trial.results))
         return trial.passed
 
-    def _hurry(self, slowest_step_s: float) -> None:
-        """Once it is known how long a step takes here, a hang need not be sat out in full."""
-        old = self._setup.deadlines
-        step_s = min(old.step_s, max(_SHORTEST_STEP_S, _MARGIN * slowest_step_s))
-        self._longest_s -= max(min(old.step_s - step_s, self._longest_s - step_s), 0)
-        self._setup = replace(self._setup, deadlines=Deadlines(old.start_s, old.connect_s, step_s))
+    def _hurry(self, passing: Trial, round_s: float) -> None:
+        """Once it is known how long the step that failed should take, a hang in it need not be sat out in full."""
+        first, setup = self._failure.failures[0], self._setup
+        if not self._passing:
+            usual_s = max(one.durations.get(first.step, 0.0) for one in passing.results)
+            deadline_s = min(setup.deadline_s(first.step), max(_SHORTEST_STEP_S, _MARGIN * usual_s))
+            self._setup = replace(setup, deadlines={**setup.deadlines, first.step: deadline_s})
+            self._round_s = round_s + deadline_s * (first.kind == "hang")
 
-    def _passes_unchanged(self) -> bool:
+    def _repeat(self) -> Trial | None:
         """A failure that was a matter of chance would make any setting look like a cure."""
         with contextlib.suppress(OutOfTime):
-            return self._run("again with nothing changed", [self._roster.ranks], self._setup)[0].passed
-        return False
+            return self._run("again with nothing changed", [self._roster.ranks], self._setup)[0]
+        return None
 
     def _gloo_works(self, interfaces: Sequence[str]) -> bool:
         changes = {"GLOO_SOCKET_IFNAME": interfaces[self._roster.number] or None}

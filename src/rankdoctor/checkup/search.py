@@ -1,7 +1,7 @@
 """Finds the smallest set of settings that works, and the fewest ranks that fail. It runs no trial itself."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from rankdoctor.checkup.knobs import Knob
@@ -17,26 +17,21 @@ class OutOfTime(Exception):
     """Raised instead of beginning a round for which no time is left."""
 
 
-@dataclass(frozen=True)
-class Cure:
-    knobs: tuple[Knob, ...]
-    """Everything has passed under these. Empty if nothing that was tried helps."""
-    is_complete: bool
-    """The search ran to its end, so leaving out any one of the knobs has been seen to fail."""
+def find_cure(
+    knobs: Sequence[Knob], hinted: Sequence[Knob], passes: Callable[[tuple[Knob, ...]], bool]
+) -> tuple[Knob, ...]:
+    """A set that has passed and that, unless time ran out, fails without any one of its knobs. Empty if none helps.
 
-
-def find_cure(knobs: Sequence[Knob], hinted: Sequence[Knob], passes: Callable[[tuple[Knob, ...]], bool]) -> Cure:
-    """`knobs` come cheapest first, and it is known that the ranks fail with none of them."""
+    `knobs` come cheapest first, and it is known that the ranks fail with none of them.
+    """
     search = _Search(passes)
-    try:
+    with contextlib.suppress(OutOfTime):
         # One knob can spoil what another cures, so each gets a try of its own before giving up.
         openings = [*((one,) for one in hinted[:_MOST_HINTS]), tuple(knobs), *((one,) for one in knobs)]
         if any(map(search.works, openings)):
             search.shrink()
             search.soften()
-    except OutOfTime:
-        return Cure(search.best, is_complete=False)
-    return Cure(search.best, is_complete=True)
+    return search.best
 
 
 class _Search:

@@ -30,22 +30,17 @@ _LINK = re.compile(
 
 
 @dataclass(frozen=True)
-class Deadlines:
-    start_s: float
-    connect_s: float
-    step_s: float
-
-    def of(self, step: str) -> float:
-        return {START: self.start_s, CONNECT: self.connect_s}.get(step, self.step_s)
-
-
-@dataclass(frozen=True)
 class Setup:
     backend: str
     on_gpu: bool
     large_bytes: int
     changes: Changes
-    deadlines: Deadlines
+    step_s: float
+    deadlines: Mapping[str, float]
+    """For the steps that get more or less than `step_s`."""
+
+    def deadline_s(self, step: str) -> float:
+        return self.deadlines.get(step, self.step_s)
 
 
 @dataclass(frozen=True)
@@ -59,7 +54,7 @@ class _Worker:
         self.rank, self.group, self.process, self.log = rank, group, process, log
         self.result: Result | None = None
         self.step, self.began = START, time.monotonic()
-        self._slowest_s = 0.0
+        self._durations: dict[str, float] = {}
 
     def listen(self) -> None:
         try:
@@ -69,11 +64,9 @@ class _Worker:
             code = self.process.exit_code or 0
             return self.settle("crash", f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}")
         now = time.monotonic()
-        self._slowest_s = max(self._slowest_s, (now - self.began) * (self.step not in (START, CONNECT)))
+        self._durations[self.step] = round(now - self.began, 3)
         if isinstance(message, Measured):
-            self.result = Result(
-                self.rank, "passed", self.step, seconds=message.seconds, slowest_step_s=self._slowest_s
-            )
+            self.result = Result(self.rank, "passed", self.step, seconds=message.seconds, durations=self._durations)
         elif isinstance(message, str):
             self.step, self.began = message, now
         else:
@@ -125,10 +118,10 @@ class Trials:
         ]
         try:
             with self._conference.minding_the_store():
-                self._follow(workers, setup.deadlines)
+                self._follow(workers, setup)
             results = [worker.account(groups[worker.group]) for worker in workers]
             own = _Account(results, time.monotonic() - self._began)
-            accounts = self._conference.gather(own, _Account, setup.deadlines.start_s + setup.deadlines.connect_s)
+            accounts = self._conference.gather(own, _Account, sum(setup.deadlines.values()))
         finally:
             _end(workers)
         self.elapsed_s = max(account.elapsed_s for account in accounts)
@@ -148,7 +141,7 @@ class Trials:
         task = Task(setup.backend, group.index(rank), len(group), gpu, setup.large_bytes, variables, store)
         return _Worker(rank, number, Forked(functools.partial(work, task)), log)
 
-    def _follow(self, workers: list[_Worker], deadlines: Deadlines) -> None:
+    def _follow(self, workers: list[_Worker], setup: Setup) -> None:
         failed_at: dict[int, float] = {}
         while running := [worker for worker in workers if worker.result is None]:
             self._beat()
@@ -159,7 +152,7 @@ class Trials:
                     worker.began = now
                 if worker.process.pipe in ready:
                     worker.listen()
-                elif now - worker.began > deadlines.of(worker.step):
+                elif now - worker.began > setup.deadline_s(worker.step):
                     worker.settle("hang")
                 elif now - failed_at.get(worker.group, now) > _GRACE_S:
                     worker.settle("cut short")

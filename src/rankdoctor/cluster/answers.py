@@ -75,6 +75,7 @@ class _RankRow(Struct, array_like=True, gc=False):
     ending: Ending | None
     caught: tuple[Caught, ...]
     short_backward: ShortBackward | None
+    sees_handlers: bool = False
 
 
 class Answer(Struct):
@@ -139,6 +140,7 @@ class _Packer:
             snapshot.ending,
             snapshot.caught[-_MOST_CAUGHT:],
             snapshot.short_backward,
+            snapshot.sees_handlers,
         )
 
 
@@ -221,6 +223,7 @@ class Unpacker:
             tuple([replace(one, error=self._shifted(one.error)) for one in row.caught]),
             row.short_backward,
             self._part(row.last_seen, Stack),
+            row.sees_handlers,
         )
 
 

@@ -102,6 +102,8 @@ class Fellowship:
             not self.is_led or clock_s - self._closing_s > self._patience_s() + 2 * _LAST_ROUNDS_S
         ):
             self.is_over = True
+        if self.is_over:
+            node.end_survey()
         failure_is_known = self._leader and self._leader.outcome.findings and self._leader.is_heard
         if self.is_over or (failure_is_known and not node.layout.most_nodes):
             self._hold.unlink(missing_ok=True)

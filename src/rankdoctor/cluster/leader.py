@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from rankdoctor.cluster import messages
 from rankdoctor.cluster.answers import Answer, Unpacker
 from rankdoctor.cluster.hearing import Hearing
+from rankdoctor.cluster.inquiry import Inquiry
 from rankdoctor.cluster.messages import Ask, Board, Digest, decode, encode
 from rankdoctor.cluster.node import Node, Step, results
 from rankdoctor.cluster.outcomes import wiring_outcome, with_losses
@@ -56,12 +57,15 @@ class Leader:
         self._judged_wiring = Wiring()
         self._wiring = Outcome()
         self._ruling = Outcome()
+        self._has_concluded = False
+        self._inquiry: Inquiry | None = None
 
     @property
     def is_heard(self) -> bool:
         """Every node that can still listen has the latest outcome."""
         peers = [peer for peer in self._peers.values() if not peer.digest.gone and not self._is_silent(peer)]
-        return not self._awaits_nodes() and all(peer.digest.heard == self.board.outcome for peer in peers)
+        is_settled = not self._awaits_nodes() and not self.board.survey
+        return is_settled and all(peer.digest.heard == self.board.outcome for peer in peers)
 
     @property
     def pause_s(self) -> float:
@@ -77,14 +81,16 @@ class Leader:
         values = {}
         if self._ask and self._hearing and self._is_answered(self._ask, self._hearing):
             yield from self._hear(self._ask, self._hearing)
-        if self._ask is None and self._hearing and not self.board.final and self._wants_look(self._hearing):
+        if self._ask is None and self._hearing and not self._has_concluded and self._wants_look(self._hearing):
             self._ask = self._hearing.ask(self.board.ask + 1, self._is_over())
             self.board.ask, self._asked_s, values[messages.ASK] = (
                 self._ask.number,
                 self._node.clock_s,
                 encode(self._ask),
             )
-        self.board.final |= self._hearing is None and self._is_over()
+        self._has_concluded |= self._hearing is None and self._is_over()
+        values |= self._inquire()
+        self.board.final = self._has_concluded and not self.board.survey
         outcome = self._combined()
         if outcome != self.outcome:
             self.outcome, self.board.outcome, values[messages.OUTCOME] = (
@@ -117,8 +123,25 @@ class Leader:
             # A restart: what the earlier attempt's ranks did is not held against this one.
             self._past |= {(node, one.attempt) for node, one in self._hearing.nodes.items()} if self._hearing else set()
             self._hearing, self._ask, self._at_signal = Hearing(progress.size, self._limits), None, None
-            self._ruling, self.board.final = Outcome(), False
+            self._ruling, self._has_concluded, self._inquiry, self.board.survey = Outcome(), False, None, 0
         self._hearing.take(name, progress)
+
+    def _inquire(self) -> dict[str, bytes]:
+        """Probe the sockets once for each stall, or failure, that puts the transport in doubt."""
+        inquiry, ruling, clock_s = self._inquiry, self._ruling, self._node.clock_s
+        is_new = inquiry is None or (
+            not inquiry.is_running and ruling.transport == "later" and ruling.wait != inquiry.wait
+        )
+        if self.must_conclude or self._hearing is None:
+            self.board.survey = 0
+            return {}
+        if ruling.transport and is_new and not self.board.final:
+            inquiry = self._inquiry = Inquiry(self.board.round + 1, clock_s, ruling.wait)
+        if inquiry is None or not inquiry.is_running:
+            return {}
+        peers = {name: self._peers[name] for name in self._hearing.nodes}
+        present = {name: one.digest for name, one in peers.items() if not one.digest.gone and not self._is_silent(one)}
+        return inquiry.advance(present, self.board, clock_s)
 
     def _is_silent(self, peer: _Peer) -> bool:
         return self._node.clock_s - peer.heard_s > _SILENCE_S + 4 * self.board.period_s
@@ -186,7 +209,7 @@ class Leader:
                 court.rule(scene, evidence, clock_s)
                 self._ruling = with_losses(ongoing(court, self._add_output), scene, lost, self._limits)
             return
-        self.board.final = True
+        self._has_concluded = True
         if self._at_signal is None:
             court.conclude(scene, evidence, clock_s)
             exit_code = next(filter(None, codes), None if self._ruling.stop else 0)
@@ -218,7 +241,7 @@ class Leader:
         return with_output(evidence, self._warnings, (), {})
 
     def _combined(self) -> Outcome:
-        ruling = self._ruling
+        ruling = self._inquiry.applied(self._ruling) if self._inquiry else self._ruling
         if self._at_signal and any(digest.signal and digest.exit_code for digest in self._taking_part()):
             ruling = outcome_of(self._at_signal, stop=True)
         layouts = [

@@ -6,6 +6,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from rankdoctor.model.network import Card, Knock
 from rankdoctor.model.wiring import Layout
 
 PREFIX = "rankdoctor/1"
@@ -22,6 +23,10 @@ def digest_key(node: str) -> str:
 
 def answer_key(node: str) -> str:
     return f"answer/{node}"
+
+
+def targets_key(node: str) -> str:
+    return f"targets/{node}"
 
 
 class Stretch(Struct, array_like=True):
@@ -67,6 +72,9 @@ class Digest(Struct, omit_defaults=True):
     """Set once its command has ended."""
     gone: bool = False
     """Its watcher has left or died. That says nothing about its ranks."""
+    survey: int = 0
+    card: Card | None = None
+    knocks: list[Knock] | None = None
 
 
 class Board(Struct, omit_defaults=True):
@@ -80,6 +88,9 @@ class Board(Struct, omit_defaults=True):
     host: str = ""
     ranks: list[int] = []
     gone: bool = False
+    survey: int = 0
+    """The number of the socket probes that are under way."""
+    has_targets: bool = False
 
 
 class Ask(Struct, omit_defaults=True):

@@ -4,15 +4,19 @@ import os
 import time
 from collections import deque
 from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rankdoctor.cluster import messages
 from rankdoctor.cluster.link import Exchange, Reply
-from rankdoctor.cluster.local import View
+from rankdoctor.cluster.local import LocalView, View
 from rankdoctor.cluster.messages import Ask, Board, Digest, decode, encode
+from rankdoctor.model.network import Card
 from rankdoctor.model.wiring import Layout
 from rankdoctor.watcher.judge import SHALLOW
 from rankdoctor.watcher.outcome import Outcome
+
+if TYPE_CHECKING:
+    from rankdoctor.cluster.surveyor import Surveyor
 
 _RETRY_S = 0.3
 _MOST_UNREAD = 256
@@ -47,6 +51,7 @@ class Node:
         self.outcome: Outcome | None = None
         """The leader's, for the current attempt."""
         self._digest = Digest(layout)
+        self._surveyor: Surveyor | None = None
         self._viewed: View | None = None
         self._known_from = 0
         """The first round in which the leader is sure to know of the current attempt."""
@@ -107,6 +112,28 @@ class Node:
             self._delivered = self._unread.popleft()[1]
         if board.round >= self._known_from:
             yield from self._follow(board, view)
+            yield from self._survey(board, view)
+
+    def end_survey(self) -> None:
+        if self._surveyor:
+            self._surveyor.close()
+        self._surveyor, self._digest.card, self._digest.knocks = None, None, None
+
+    def _survey(self, board: Board, view: View | None) -> Step:
+        digest = self._digest
+        if board.survey != digest.survey:
+            self.end_survey()
+            digest.survey = board.survey
+            if board.survey and isinstance(view, LocalView):
+                from rankdoctor.cluster.surveyor import Surveyor  # a healthy job never needs it
+
+                self._surveyor = Surveyor(self.layout, view.attempt)
+        if surveyor := self._surveyor:
+            digest.card, digest.knocks = surveyor.card, surveyor.knocks
+            if board.has_targets and surveyor.awaits_targets:
+                key = messages.targets_key(self.name)  # missing if this node's card came late
+                found = results((yield [("claim", key, b"none"), ("get", [key])]))[1][0]
+                surveyor.try_out(decode(found, tuple[int, dict[int, Card]]))
 
     def leave(self) -> Step:
         self._digest.gone = True

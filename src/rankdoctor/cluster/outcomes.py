@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rankdoctor.diagnose.findings import diagnose
+from rankdoctor.match.scene import waited_for_unseen_s
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import has_error
 from rankdoctor.model.snapshot import Scene
@@ -47,12 +48,15 @@ def with_losses(outcome: Outcome, scene: Scene, lost: Sequence[LostNode], limits
     gaps = tuple(
         f"{node.host} stopped answering, so nothing more is known of {name_ranks(node.ranks)}" for node in lost[:4]
     )
-    ranks = scene.ranks.values()
-    failed = any(rank.ending and rank.ending.failed for rank in ranks)
-    waited_s = max((rank.quiet_s for rank in ranks if not rank.ending and rank.tracks), default=0.0)
-    explained = any(finding.confidence != "possible" and finding.ranks for finding in outcome.findings)
+    failed = any(rank.ending and rank.ending.failed for rank in scene.ranks.values())
+    waited_s = waited_for_unseen_s(scene)
+    standing = [finding for finding in outcome.findings if finding.severity == "error" or outcome.wait]
+    explained = any(one.confidence == "certain" or (one.ranks and one.confidence == "likely") for one in standing)
     if explained or not (failed or waited_s >= limits.first_s):
         return replace(outcome, gaps=(*gaps, *outcome.gaps))
     timed_out = limits.stall_timeout_s is not None and waited_s >= limits.stall_timeout_s
     findings = diagnose(Evidence(lost=tuple(replace(node, fatal=failed or timed_out) for node in lost)))
-    return Outcome(findings, gaps, wait=0 if failed else 1, stop=timed_out)
+    # A proof whose reason is in doubt keeps its stop and stays in the report, as does a warning about the script.
+    findings += tuple(finding for finding in outcome.findings if finding not in standing or outcome.stop)
+    stop = timed_out or outcome.stop
+    return Outcome(findings, gaps, wait=0 if failed or (outcome.stop and not outcome.wait) else 1, stop=stop)

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankdoctor.launch import environment
 from rankdoctor.launch.child import ENDING_SIGNALS, Child, exit_like
@@ -19,31 +19,50 @@ from rankdoctor.watcher.streams import file_streams
 from rankdoctor.wire import names
 
 if TYPE_CHECKING:
+    from rankdoctor.checkup.aftercare import Patient
+    from rankdoctor.model.report import Report
     from rankdoctor.watcher.watch import Watch
 
 _TICK_S = 0.1
+
+
+class _Ended(NamedTuple):
+    code: int
+    report: "Report | None" = None
+    patient: "Patient | None" = None
 
 
 def run_job(command: Sequence[str], options: Options) -> int:
     if sys.platform != "linux":
         raise BadInput("jobs can be guarded on Linux only")
     _check_report_dir(options.report_dir)
+    if options.share_gpu and options.speaks:
+        say("--share-gpu: every rank has LOCAL_RANK=0, so each one acts as a local main process")
+    ended = _run_once(command, options)
+    if ended.report and ended.patient:
+        from rankdoctor.commands._aftercare import look_after
+
+        if again := look_after(ended.patient, ended.report, options):
+            ended = _run_once(command, again)
+    elif options.heal and ended.code > 0 and options.speaks:
+        say("--heal has nothing to try: it acts only on faults that a setting may cure, at the start of a job")
+    return exit_like(ended.code)
+
+
+def _run_once(command: Sequence[str], options: Options) -> _Ended:
     try:
         folder = tempfile.mkdtemp(prefix="rankdoctor-")
         Path(names.journal_path(folder)).touch(0o600)
     except OSError as error:
         say(f"cannot make a scratch folder ({error}); the job runs unguarded")
-        return exit_like(_supervise(Child(command, {**options.settings, **os.environ}), None, options, {}))
+        return _supervise(Child(command, {**options.settings, **os.environ}), None, options, {})
     try:
-        if options.share_gpu and options.speaks:
-            say("--share-gpu: every rank has LOCAL_RANK=0, so each one acts as a local main process")
         linux.adopt_orphans()
         streams = file_streams()
         child = Child(command, environment.guarded(os.environ, folder, options))
-        code = _supervise(child, folder, options, streams)
+        return _supervise(child, folder, options, streams)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-    return exit_like(code)
 
 
 def _check_report_dir(folder: Path | None) -> None:
@@ -93,7 +112,7 @@ def _start_watch(folder: str, child: Child, options: Options, streams: dict[int,
     return Watch(folder, child, options, environment.added_settings(os.environ, options), streams)
 
 
-def _supervise(child: Child, folder: str | None, options: Options, streams: dict[int, int]) -> int:
+def _supervise(child: Child, folder: str | None, options: Options, streams: dict[int, int]) -> _Ended:
     safely = _Net(folder, child, options, streams)
     while True:
         for pid, code in child.reap():
@@ -109,11 +128,12 @@ def _supervise(child: Child, folder: str | None, options: Options, streams: dict
                 child.send(number)
     code = 1 if child.exit_code and safely(lambda watch: watch.has_ended_launcher) else child.exit_code
     if folder and os.path.exists(names.refusal_path(folder)):
-        return code
+        return _Ended(code)
     report = safely(lambda watch: watch.finish(code))
     if report is None:
         _write_unwatched_report(options, code, safely.failure or "the job ran unguarded")
-    return 1 if not code and report and report.status == "failed" and options.on_fault == "stop" else code
+    code = 1 if not code and report and report.status == "failed" and options.on_fault == "stop" else code
+    return _Ended(code, report, safely(lambda watch: watch.patient()) if code else None)
 
 
 def _write_unwatched_report(options: Options, code: int, gap: str) -> None:

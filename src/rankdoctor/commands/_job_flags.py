@@ -60,6 +60,11 @@ def job_options(function: _F) -> _F:
             help="Time between SIGTERM and SIGKILL.",
         ),
         click.option("--share-gpu", is_flag=True, help="Put every rank on one GPU, with real NCCL."),
+        click.option(
+            "--heal",
+            is_flag=True,
+            help="If the transport fails before any collective completes, find settings that work and restart once.",
+        ),
     ]
     for option in reversed(options):
         function = option(function)

@@ -42,6 +42,10 @@ def claim_at_init(rank: int, size: int, address: str) -> None:
     _claim((job, rank, size))
 
 
+def is_rank() -> bool:
+    return bool(_claims)
+
+
 def current() -> Claim:
     return _claims[-1]
 

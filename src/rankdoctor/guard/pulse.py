@@ -23,6 +23,7 @@ WORKER_PERIOD_S = 1.0
 
 _QUIET_BEFORE_SAMPLE_S = 0.2
 _SAMPLE_EVERY_S = 0.5
+_QUIET_BEFORE_COUNTS_NS = 2 * 10**9
 _BYSTANDERS = (
     "/multiprocessing/queues.py",
     "/multiprocessing/resource_sharer.py",
@@ -41,6 +42,9 @@ _BYSTANDERS = (
 on_beat: list[Callable[[], int]] = []
 """Each returns a number that changes while the rank makes calls."""
 
+nccl_pending: list[Callable[[], bool]] = []
+"""Says whether NCCL has yet to finish its first call."""
+
 _running: "_Pulse | None" = None
 
 
@@ -51,9 +55,9 @@ class _Pulse:
         self.stopped = False
         self._period_s = period_s
         self._activity = 0
-        self._sample_due = self._sampled = 0.0
+        self._sample_due = self._busy_sample_due = 0.0
         self._position: object = None
-        self._moved_ns = 0
+        self._moved_ns = self._active_ns = 0
         self.stacks = os.open(names.stacks_path(recorder.folder, recorder.process), os.O_WRONLY | os.O_CREAT, 0o600)
         self.catches_crashes = not faulthandler.is_enabled()
         if self.catches_crashes:
@@ -83,8 +87,10 @@ class _Pulse:
         activity = words[page.MARK_AT] + sum(action() for action in on_beat)
         if activity != self._activity:
             self._activity, self._sample_due = activity, now + _QUIET_BEFORE_SAMPLE_S
-        if now >= min(self._sample_due, self._sampled + _SAMPLE_EVERY_S):
-            self._sampled, self._sample_due = now, now + _SAMPLE_EVERY_S
+            self._active_ns = time.monotonic_ns()
+        if now >= min(self._sample_due, self._busy_sample_due):
+            # The clock's last digits vary the pause, which could otherwise keep time with the script's steps.
+            self._sample_due, self._busy_sample_due = now + _SAMPLE_EVERY_S, now + 0.3 + now * 1e5 % 0.3
             self._sample()
 
     def _sample(self) -> None:
@@ -104,6 +110,7 @@ class _Pulse:
             "innermost": stack[0][2] if stack else "",
             "at": now,
             "moved_at": self._moved_ns,
+            "nccl_pending": now - self._active_ns > _QUIET_BEFORE_COUNTS_NS and any(ask() for ask in nccl_pending),
             "threads": others[:8],
             "handles_sigterm": callable(signal.getsignal(signal.SIGTERM)),
         }

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import parse_qs, urlparse
 
 from ..wire import ring
-from . import endings, errors, membership, nccl_log, pulse, sites
+from . import endings, errors, membership, nccl_log, pulse, sites, torch_support, transport
 from .channels import Channel
 from .recorder import recorder
 from .wrapping import Function, hide_frame, replace
@@ -69,6 +69,7 @@ def install(c10d: Any) -> None:
     for name in ("destroy_process_group", "_abort_process_group"):
         replace(c10d, name, lambda original: _around(original, _enter_destroy, None))
     pulse.on_beat.append(_beat)
+    pulse.nccl_pending.append(lambda: bool(groups) and transport.awaits_first_completion())
     endings.before_end.append(_catch_up_all)
     recorder.on_reset.extend([groups.clear, quick_channels.clear, _generations.clear, _definitions.clear])
 
@@ -124,6 +125,7 @@ def _enter_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
     if not 0 <= number("rank") < number("world_size"):
         return None
     _join(number("rank"), number("world_size"))
+    transport.announce(arguments.get("backend"))
     nccl_log.capture()
     if endpoint := _endpoint(arguments):
         recorder.emit("store", host=endpoint[0], port=endpoint[1])
@@ -132,6 +134,7 @@ def _enter_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
 
 def _join(rank: int, size: int) -> None:
     membership.claim_at_init(rank, size, _setting_up.get("address", ""))
+    torch_support.check()
     recorder.home_thread = get_ident()
     _generations[membership.current()] += 1
     _definitions.clear()

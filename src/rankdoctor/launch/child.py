@@ -1,5 +1,6 @@
 """The launched command: it shares our terminal and streams, and gets the signals that are meant for it."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -13,12 +14,18 @@ _AWAITED = _PASSED_ON | {signal.SIGCHLD}
 _SENT_BY_KERNEL = 0x80
 
 
+@functools.cache
+def _block_signals() -> set[int | signal.Signals]:
+    """Gives the mask that we were started with, which is the command's, also when it is started a second time."""
+    return signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+
+
 class Child:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self.exit_code: int | None = None
         """Negative for a signal."""
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+        mask = _block_signals()
         try:
             self._process = subprocess.Popen(
                 command,

@@ -15,6 +15,10 @@ class Options:
     stall_timeout_s: float | None = None
     stop_grace_s: float = 30.0
     share_gpu: bool = False
+    heal: bool = False
+    cure: Mapping[str, str | None] = field(default_factory=dict)
+    """What --heal has verified. It replaces the user's values; None unsets one."""
+    selects_gpu: bool = False
     settings: Mapping[str, str] = field(default_factory=dict)
     """Variables to add for the job, which the report lists. One that the user has set is left alone."""
     warnings: tuple[Finding, ...] = ()

@@ -7,11 +7,12 @@ from dataclasses import replace
 from rankdoctor.match.clues import is_peer_trouble, is_timeout, lacks_gradients, telling_exceptions
 from rankdoctor.match.groups import find_conflict
 from rankdoctor.match.tracks import began_ns, find_divergence, find_shared_gpu
+from rankdoctor.match.transport import with_transport
 from rankdoctor.match.waits import current_waits, cycle_in, proven_cycle
 from rankdoctor.model.calls import Crossing, Divergence
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.ranks import Ending, RankState
-from rankdoctor.model.snapshot import Scene, Snapshot
+from rankdoctor.model.snapshot import ChannelId, Scene, Snapshot
 from rankdoctor.model.text import name_ranks
 from rankdoctor.model.waits import Cycle, Stall, Wait
 
@@ -39,6 +40,7 @@ def weigh(scene: Scene, stall_after_s: float, crossings: tuple[Crossing, ...] = 
         cycle = None if abandoned else proven_cycle(scene)
         if not (abandoned or cycle):
             cycle, stall = _lasting_waits(scene, waits, stall_after_s)
+            stall = None if cycle else with_transport(stall, scene, stall_after_s)
     if divergence and not divergence.proven and not (stall or cycle or any(end.failed for end in endings.values())):
         divergence = None
     if divergence:
@@ -47,11 +49,30 @@ def weigh(scene: Scene, stall_after_s: float, crossings: tuple[Crossing, ...] = 
     return Evidence(states, divergence, crossings, conflict, cycle, abandoned, stall, scene=scene)
 
 
-def is_needed(scene: Scene, ranks: set[int]) -> bool:
-    """Some running rank is in a call that one of `ranks` has not joined, or is still inside with it."""
+def needed_ranks(scene: Scene) -> set[int]:
+    """Those that have not joined a call that some running rank is in, or that are still inside with it."""
     waits = [wait for rank, wait in current_waits(scene).items() if not scene.ranks[rank].ending]
     awaited = {id(needs): needs for wait in waits if (needs := wait.needs or wait.group.members)}  # mostly shared
-    return any(not ranks.isdisjoint(needs) for needs in awaited.values())
+    return {rank for needs in awaited.values() for rank in needs}
+
+
+def waited_for_unseen_s(scene: Scene) -> float:
+    """How long a rank has been waiting on a group with members that cannot be seen. One that is only quiet is not."""
+    groups = {channel for snapshot in scene.ranks.values() for channel in snapshot.tracks}
+    partial = {one for one in groups if any(rank not in scene.ranks for rank in one.group(scene.size).members)}
+    return max((_waited_on_s(one, partial) for one in scene.ranks.values() if not one.ending), default=0.0)
+
+
+def _waited_on_s(snapshot: Snapshot, channels: set[ChannelId]) -> float:
+    tracks = {channel: track for channel, track in snapshot.tracks.items() if channel in channels}
+    in_setup = any(definition.state == "inside" for definition in snapshot.definitions.values())
+    if in_setup or any(track.phase in ("launching", "waiting") for track in tracks.values()):
+        return snapshot.quiet_s
+    now = snapshot.now
+    in_backward = any(track.phase == "backward" for track in tracks.values()) and now.activity == "blocked"
+    # A rank that has run ahead of NCCL spins on some later line.
+    spins = any(channel.backend == "nccl" for channel in tracks) and now.activity == "computing" and not now.holds_gil
+    return snapshot.still_s if in_backward or spins else 0.0
 
 
 def _marked(snapshot: Snapshot, wait: Wait | None) -> Ending:
@@ -176,5 +197,7 @@ def _states(scene: Scene, endings: Mapping[int, Ending], divergence: Divergence 
         destroyed = max(snapshot.destroyed.values(), key=lambda ending: ending.at_ns, default=None)
         ending = left.get(rank) or endings.get(rank) or destroyed
         short = snapshot.short_backward if lacks_gradients(rank, snapshot, divergence) else None
-        states[rank] = RankState(rank, snapshot.host, ending, caught.get(rank), short, snapshot.last_seen)
+        states[rank] = RankState(
+            rank, snapshot.host, ending, caught.get(rank), short, snapshot.last_seen, snapshot.sees_handlers
+        )
     return states

@@ -56,3 +56,5 @@ class Inspection:
     speeds: tuple[Speed, ...] = ()
     rank_hosts: tuple[str, ...] = ()
     """The host of each rank, in rank order."""
+    is_workable: bool = False
+    """Every collective has passed, as things are or under the first finding's settings."""

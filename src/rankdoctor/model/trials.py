@@ -28,7 +28,8 @@ class Result:
     text: str = ""
     """The error, and NCCL's warnings."""
     seconds: Mapping[str, float] = field(default_factory=dict)
-    slowest_step_s: float = 0.0
+    durations: Mapping[str, float] = field(default_factory=dict)
+    """Of each step."""
     transports: Mapping[int, str] = field(default_factory=dict)
     """What NCCL chose for sending to each peer."""
 

@@ -9,6 +9,8 @@ from rankdoctor.model.report import Quote
 from rankdoctor.model.source import Stack
 
 Activity = Literal["computing", "sleeping", "blocked", "stopped", "unknown"]
+Awaited = Literal["", "gradients", "gpu"]
+"""`gradients`: a backward has nothing left to run. `gpu`: a line reads from the GPU, in a script with one stream."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,11 @@ class LateRank:
     workers: Mapping[int, Stack] = field(default_factory=dict)
     """The busy DataLoader workers that it waits for, by process id."""
     pid: int | None = None
+    nccl_pending: bool = False
+    """It has given NCCL calls, of which none has completed."""
     proof: Quote | None = None
     """What shows, in saved files, that it did not make the call. Without this it has only been silent."""
+    awaits: Awaited = ""
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,9 @@ class Stall:
     """The job ended, or is being stopped, during the stall."""
     progress: Quote | None = None
     """A progress bar that was still moving when the wait ran out."""
+    at_start: bool = False
+    on_one_machine: bool = False
+    """These two are known only where nobody is late. At the start, no collective has completed."""
 
 
 @dataclass(frozen=True)

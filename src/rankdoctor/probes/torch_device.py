@@ -4,6 +4,9 @@ from typing import Any
 
 from rankdoctor.model.facts import Build, Device
 
+LARGE_BYTES = 64 << 20
+"""Enough for NCCL to use every channel and its protocol for bulk data."""
+
 
 def describe() -> Build:
     import torch

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
+from rankdoctor.match.waits import PATIENCE_S
 from rankdoctor.model.calls import Call, Crossing
 from rankdoctor.model.ranks import Ending, ShortBackward
 from rankdoctor.model.snapshot import Caught, ChannelId, Definition, GroupId, Members, Scene, Snapshot, Track
@@ -17,6 +18,7 @@ from rankdoctor.watcher.endings import ending_of
 from rankdoctor.watcher.process import Position, Process
 from rankdoctor.watcher.rings import RingReader
 from rankdoctor.watcher.sites import Sites
+from rankdoctor.watcher.standstill import awaited_by
 from rankdoctor.wire import page
 from rankdoctor.wire.journal import Event
 
@@ -35,6 +37,8 @@ class Member:
         self.definitions: dict[GroupId, Event] = {}
         self.destroyed: dict[GroupId, Event] = {}
         self.short: Event | None = None
+        self.transport: Event | None = None
+        """The backend that it asked for, and its variables at that moment."""
         self.events = 0
         self.progress = -1
         self.progress_s = 0.0
@@ -89,6 +93,8 @@ class Attempt:
             self.channels[_channel_id(event)].members[member.rank].gpu = (event["gpu"], event["site"])
         elif kind == "short":
             member.short = event
+        elif kind == "transport":
+            member.transport = event
 
     def attach(self, member: Member, event: Event, reader: RingReader) -> None:
         identity = _channel_id(event)
@@ -221,6 +227,7 @@ class Attempt:
             if short
             else None,
             last_seen=position.stack,
+            sees_handlers=process.sees_handlers,
         )
 
     def _definition(self, event: Event) -> Definition:
@@ -237,6 +244,7 @@ class Attempt:
             if (sample and sample["frames"]) or worker.holds_gil or worker.stopped:
                 workers[worker.pid] = stack = worker.position().stack
                 progressing = progressing or worker.activity(stack) == "computing"
+        stands_still = position.current and quiet_s >= PATIENCE_S
         return LateRank(
             member.rank,
             activity,
@@ -247,6 +255,8 @@ class Attempt:
             joined=bool(member.definitions),
             workers=workers,
             pid=process.pid,
+            nccl_pending=bool((process.sample() or {}).get("nccl_pending")),
+            awaits=awaited_by(process, position.stack, self.sites) if stands_still else "",
         )
 
 

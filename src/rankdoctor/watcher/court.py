@@ -1,12 +1,14 @@
 """Decides, look after look, what stands against one attempt and whether that is reason to stop it."""
 
 import signal
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from rankdoctor.match.clues import is_peer_trouble, is_timeout
-from rankdoctor.match.scene import is_needed
+from rankdoctor.match.scene import needed_ranks
 from rankdoctor.match.waits import current_waits
 from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.logs import Logs
 from rankdoctor.model.snapshot import Scene
 
 _SETTLE_S = 2.0
@@ -19,6 +21,8 @@ _LAUNCHER_S = 3.0
 class Limits:
     stall_notice_s: float
     stall_timeout_s: float | None
+    start_timeout_s: float | None = None
+    """For a stall in which nobody is late and no collective has completed."""
 
     @property
     def first_s(self) -> float:
@@ -49,6 +53,8 @@ class Court:
         self.ruling = Ruling(Evidence())
         self.closed = False
         """The verdict stands; whatever the ranks do next follows from it."""
+        self.output: tuple[Hashable, Logs] | None = None
+        """What the job had printed, and how things stood when that was read."""
         self._limits = limits
         self._reread_s = reread_s
         self._proof_since_s: float | None = None
@@ -63,23 +69,24 @@ class Court:
         if self.closed:
             return
         earlier = self.ruling.evidence
-        failures = {rank for rank, ending in evidence.failures() if ending.kind != "vanished"}
-        failures |= {rank for rank, _ in evidence.failures() if final or is_needed(scene, {rank})}
         if is_proof(evidence):
             self._proof_since_s = clock_s if self._proof_since_s is None else self._proof_since_s
             if final or clock_s - self._proof_since_s >= max(self._reread_s, _time_to_settle(scene, evidence)):
                 self.ruling, self.closed = Ruling(evidence, True), True
             return
         self._proof_since_s = None
+        failed = dict(evidence.failures())
+        needed = needed_ranks(scene) if failed else set()
+        failures = {rank for rank, ending in failed.items() if final or ending.kind != "vanished" or rank in needed}
         if (earlier.stall or earlier.cycle) and _waiters_gave_up(earlier, evidence, scene):
             self.ruling, self.closed = Ruling(_fatal(earlier, evidence)), True
         elif failures:
             self._failed_since_s = clock_s if self._failed_since_s is None else self._failed_since_s
-            overdue = clock_s - self._failed_since_s >= _LAUNCHER_S and is_needed(scene, failures)
+            overdue = clock_s - self._failed_since_s >= _LAUNCHER_S and not needed.isdisjoint(failures)
             self.ruling, self.closed = Ruling(evidence, overdue), overdue
         elif self._has_timed_out(scene, evidence):
             self.ruling, self.closed = Ruling(_fatal(evidence, evidence), True), True
-        elif not any(evidence.failures()):
+        elif not failed:
             self.ruling, self.closed = Ruling(evidence), bool(evidence.stall and evidence.stall.fatal)
 
     def conclude(self, scene: Scene, evidence: Evidence, clock_s: float) -> None:
@@ -110,6 +117,8 @@ class Court:
 
     def _has_timed_out(self, scene: Scene, evidence: Evidence) -> bool:
         limit = self._limits.stall_timeout_s
+        if evidence.stall and evidence.stall.at_start:
+            limit = min(filter(None, (limit, self._limits.start_timeout_s)), default=None)
         waits = evidence.stall.waits if evidence.stall else evidence.cycle.waits if evidence.cycle else ()
         if evidence.divergence:
             return limit is not None and any(scene.ranks[rank].quiet_s >= limit for rank in evidence.divergence.calls)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
@@ -47,9 +48,25 @@ def has_signal(pid: int, field: str, number: int) -> bool:
 
 
 def is_sleeping(pid: int) -> bool:
+    return "nanosleep" in _kernel_function(pid)
+
+
+def waits_on_a_lock(pid: int) -> bool:
+    return "futex" in _kernel_function(pid)
+
+
+def _kernel_function(pid: int) -> str:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/wchan") as file:
-        return "nanosleep" in file.read()
-    return False
+        return file.read()
+    return ""
+
+
+def threads(pid: int) -> list[tuple[str, str]]:
+    """The name and state of each; none if they change while they are read."""
+    with contextlib.suppress(OSError, IndexError):
+        texts = [path.read_text(errors="replace") for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+        return [(text.partition("(")[2].rpartition(")")[0], text.rpartition(")")[2].split()[0]) for text in texts]
+    return []
 
 
 def signal_thread(pid: int, thread: int, number: int) -> None:

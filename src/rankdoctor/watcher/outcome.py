@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from rankdoctor.diagnose.findings import diagnose
 from rankdoctor.diagnose.picture import picture_of
+from rankdoctor.diagnose.transport import Doubt, transport_doubt
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.picture import Picture
 from rankdoctor.model.report import Finding
@@ -26,19 +27,27 @@ class Outcome:
     """Names the place of a wait that may yet end: who is late, and where the others are. 0 if there is none."""
     stop: bool = False
     picture: Picture | None = field(default=None, compare=False)
+    transport: Doubt = ""
 
 
 def outcome_of(evidence: Evidence, stop: bool = False) -> Outcome:
     plain = replace(evidence, ranks={}, gaps=()) == _NOTHING and not any(evidence.failures())
     findings = () if plain else diagnose(evidence)
     gaps = evidence.gaps if findings else (*_lost_peers(evidence), *evidence.gaps)
-    return Outcome(findings, gaps, _wait_place(evidence), stop, picture_of(evidence, findings) if findings else None)
+    if not findings:
+        return Outcome(findings, gaps, _wait_place(evidence), stop)
+    picture, doubt = picture_of(evidence, findings), transport_doubt(evidence, findings)
+    return Outcome(findings, gaps, _wait_place(evidence), stop, picture, doubt)
 
 
 def ongoing(court: Court, add_output: AddOutput) -> Outcome:
-    ruling = court.ruling
-    evidence = add_output(ruling.evidence) if any(ruling.evidence.failures()) else ruling.evidence
-    return outcome_of(evidence, ruling.stop)
+    evidence, stop = court.ruling.evidence, court.ruling.stop
+    if any(evidence.failures()):  # the output is read again only when a rank ends, and before a stop
+        ended = [(rank, one.ending.kind, one.ending.code) for rank, one in evidence.ranks.items() if one.ending]
+        if court.output is None or court.output[0] != (stop, *ended):
+            court.output = ((stop, *ended), add_output(evidence).logs)
+        evidence = replace(evidence, logs=court.output[1])
+    return outcome_of(evidence, stop)
 
 
 def concluded(court: Court, exit_code: int | None, add_output: AddOutput) -> Outcome:
@@ -56,10 +65,10 @@ def concluded(court: Court, exit_code: int | None, add_output: AddOutput) -> Out
 
 
 def _as_ended_by_launcher(evidence: Evidence) -> Evidence:
-    """For a failed job with nothing else against it: ranks that were all signalled were ended from outside."""
+    """For a failed job with nothing else against it: its ranks were signalled, but we were not."""
     endings = [state.ending for state in evidence.ranks.values() if state.ending and state.ending.kind == "signal"]
     if endings and not outcome_of(evidence).findings and not _lost_peers(evidence):
-        return replace(evidence, terminated_by=endings[0].code or signal.SIGTERM)
+        return replace(evidence, ranks_ended_by=endings[0].code or signal.SIGTERM)
     return evidence
 
 

@@ -119,7 +119,7 @@ class Records:
                 attempt.attach(member, event, RingReader(names.ring_path(self._folder, process.name, event["number"])))
             elif kind == "store":
                 attempt.endpoint = attempt.endpoint or (event["host"], event["port"])
-            elif kind in ("entering", "entered", "left", "short", "gpu"):
+            elif kind in ("entering", "entered", "left", "short", "gpu", "transport"):
                 attempt.note(member, event)
 
     def _place(self, process: Process, job: str, rank: int, size: int) -> None:

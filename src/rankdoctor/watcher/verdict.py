@@ -12,6 +12,7 @@ from rankdoctor.watcher.outcome import Outcome
 from rankdoctor.watcher.speaker import Speaker
 
 _MOST_NOTES = 20
+_CHECK = "rankdoctor check <the same flags>  # once the job has ended"
 _NO_RANK = "no rank was seen: the command ran no torch.distributed job that the guard could reach"
 
 
@@ -83,6 +84,8 @@ class Verdict:
             self.speaker.show(report)
         elif not saw_ranks:
             self.speaker.say(_NO_RANK)
+        elif report.findings and report.findings[0].cause == "slow-rank" and report.findings[0] not in self._notes:
+            self.speaker.show(report.findings[0])
         return report
 
     def _note_end_of_wait(self, earlier: Outcome, aloud: bool) -> None:
@@ -111,6 +114,8 @@ class Verdict:
         steps = tuple(step for step in steps if not step.startswith("rankdoctor run")) or tuple(
             f"rankdoctor causes {finding.cause}" for finding in findings[:1] if steps
         )
+        if steps and any(outcome.transport for outcome in outcomes):
+            steps = (_CHECK, *(step for step in steps if not step.startswith(("rankdoctor check", "py-spy"))))
         gaps = tuple(dict.fromkeys(gap for outcome in outcomes for gap in outcome.gaps))
         picture = next((one.picture for one in outcomes if findings and findings[0] in one.findings), None)
         return Report(status, (*findings, *self._notes), steps, gaps, self._environment, picture=picture)

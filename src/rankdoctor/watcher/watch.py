@@ -21,6 +21,7 @@ from rankdoctor.watcher.verdict import Verdict
 from rankdoctor.wire import names
 
 if TYPE_CHECKING:
+    from rankdoctor.checkup.aftercare import Patient
     from rankdoctor.cluster.fellowship import Fellowship
 
 _LONGEST_TICK_S = 1.0
@@ -28,6 +29,7 @@ _LONGEST_TICK_S = 1.0
 _CLOSING_TICK_S = 0.03
 _SHUTDOWN_S = 60.0
 """A job that outlives a signal by this long, with every rank alive, has shrugged it off."""
+_HEAL_AFTER_NOTICES = 3
 _KEEP_FOR_LEADER_NS = 30 * 10**9
 
 
@@ -40,7 +42,8 @@ class Watch:
         self._child = child
         self._options = options
         self._streams = streams
-        self._limits = Limits(options.stall_notice_s, options.stall_timeout_s)
+        start_timeout_s = _HEAL_AFTER_NOTICES * options.stall_notice_s if options.heal else None
+        self._limits = Limits(options.stall_notice_s, options.stall_timeout_s, start_timeout_s)
         self._stopper = Stopper(options.stop_grace_s)
         self._verdict = Verdict(options, environment)
         self._finder = Finder(folder, self._limits, child.is_our_launcher)
@@ -193,6 +196,7 @@ class Watch:
 
     def _act(self, case: Case, outcome: Outcome) -> None:
         allowed = self._options.on_fault == "stop" or bool(outcome.wait)  # a wait is stopped only by --stall-timeout
+        allowed = allowed or (self._options.heal and outcome.transport == "at-start")
         case.stopped = outcome.stop and allowed and case.attempt.alive and bool(outcome.findings)
         self._verdict.update(case, outcome, announce=case.attempt.alive and not case.stopped)
         if case.stopped:

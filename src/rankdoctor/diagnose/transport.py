@@ -1,0 +1,29 @@
+"""Decides whether the transport, rather than the script, may be what stands against an attempt."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from rankdoctor.match.transport import is_at_start
+from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.report import Finding
+
+Doubt = Literal["", "at-start", "later"]
+"""Whether the transport is in doubt, and if so whether any collective had completed."""
+
+_CAUSES = frozenset(
+    {"wrong-interface", "hostname-resolution", "container-network", "firewall", "p2p-broken", "nvls-failure"}
+    | {"shm-too-small", "ib-config", "ib-link-error", "memlock-limit", "nccl-env-mismatch", "duplicate-gpu"}
+)
+_FROM_BACKEND = re.compile(r"NCCL error|nccl\w+Error|Gloo connect|gloo/transport|DistBackendError")
+
+
+def transport_doubt(evidence: Evidence, findings: Sequence[Finding]) -> Doubt:
+    if evidence.scene is None or evidence.terminated_by or evidence.divergence or evidence.cycle:
+        return ""
+    if evidence.stall:
+        return "" if evidence.stall.late else "at-start" if evidence.stall.at_start else "later"
+    errors = [ending.error for _, ending in evidence.failures()]
+    is_backends = bool(errors) and all(one and _FROM_BACKEND.search(f"{one.type} {one.message}") for one in errors)
+    is_named = bool(findings) and findings[0].cause in _CAUSES and findings[0].severity == "error"
+    return "at-start" if (is_backends or is_named) and is_at_start(evidence.scene) else ""

@@ -1,0 +1,64 @@
+"""Recognises a job in which no collective has completed, and ranks whose first NCCL calls never finish."""
+
+from dataclasses import replace
+
+from rankdoctor.model.calls import UNKNOWN_OP, Call
+from rankdoctor.model.snapshot import ChannelId, Scene, Snapshot, Track
+from rankdoctor.model.waits import Stall, Wait
+
+
+def is_at_start(scene: Scene) -> bool:
+    """No group has a call that all of its members have finished."""
+
+    def has_finished_one(rank: int, channel: ChannelId) -> bool:
+        snapshot = scene.ranks.get(rank)
+        if snapshot is None or not snapshot.trusted:
+            return True
+        track = snapshot.tracks.get(channel, Track())
+        return track.count > bool(track.inside) and not (channel.backend == "nccl" and snapshot.now.nccl_pending)
+
+    tracks = [track for snapshot in scene.ranks.values() for track in snapshot.tracks.values()]
+    if any(len(track.transfers) > bool(track.inside) for track in tracks):
+        return False
+    return not any(
+        all(has_finished_one(rank, channel) for rank in channel.group(scene.size).members)
+        for channel in _channels(scene)
+    )
+
+
+def with_transport(stall: Stall | None, scene: Scene, after_s: float) -> Stall | None:
+    """Mark a stall in which nobody is late, or find one that the ranks' CPUs have run past."""
+    stall = _unfinished_first_calls(scene, after_s) or stall
+    if stall is None or stall.late:
+        return stall
+    places = {_machine(snapshot) for snapshot in scene.ranks.values()}
+    return replace(stall, at_start=is_at_start(scene), on_one_machine=len(places) == 1)
+
+
+def _channels(scene: Scene) -> set[ChannelId]:
+    return {channel for snapshot in scene.ranks.values() for channel, track in snapshot.tracks.items() if track.count}
+
+
+def _unfinished_first_calls(scene: Scene, after_s: float) -> Stall | None:
+    ranks = scene.ranks.values()
+    if len(ranks) < max(scene.size, 2) or not all(_is_pending(one) and one.quiet_s >= after_s for one in ranks):
+        return None
+    waits: dict[int, Wait] = {}
+    for channel in (channel for channel in _channels(scene) if channel.backend == "nccl"):
+        group = channel.group(scene.size)
+        for rank in group.members:
+            track = scene.ranks[rank].tracks.get(channel, Track())
+            if not track.count or track.transfers:  # then someone may simply be late
+                return None
+            first = track.calls[1].call if 1 in track.calls else Call(UNKNOWN_OP, stack=track.first_stack)
+            waits[rank] = Wait(rank, first, group, ())
+    return Stall((), tuple(waits[rank] for rank in sorted(waits)), min(one.quiet_s for one in ranks)) if waits else None
+
+
+def _is_pending(snapshot: Snapshot) -> bool:
+    return snapshot.now.nccl_pending and not snapshot.ending and snapshot.now.activity != "stopped"
+
+
+def _machine(snapshot: Snapshot) -> str:
+    """As NCCL sees it: ranks that share a GPU pose as separate hosts."""
+    return next((track.gpu.partition(" on ")[2] for track in snapshot.tracks.values() if track.gpu), snapshot.host)

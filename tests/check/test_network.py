@@ -1,0 +1,86 @@
+"""The verdict on networks that are larger or odder than the two hosts that the other tests build."""
+
+import math
+import random
+import socket
+from dataclasses import replace
+
+import pytest
+
+from rankdoctor.diagnose.network import Network, partners
+from rankdoctor.model.network import Card, Choice, Interface, Knock, Survey
+from rankdoctor.probes.interfaces import nccl_matches
+from rankdoctor.probes.sockets import Listener, knock_on
+
+
+def node(number, chosen="eth0", lan="eth0"):
+    interfaces = {lan: Interface(lan, f"10.0.{number // 256}.{number % 256}"), "mgmt": Interface("mgmt", f"mgmt{number}")}
+    choices = (Choice("nccl", interfaces.get(chosen)),)
+    addresses = {"master": "10.0.0.0", "toward_master": interfaces[lan].address, "hosts_store": number == 0}
+    return Card(f"node{number}", str(number), tuple(interfaces.values()), choices, **addresses)
+
+
+def surveyed(cards, passes=lambda source, target: True):
+    knocks = [
+        Knock(source, target, one, "reached" if one.name != "mgmt" and passes(source, target) else "silent")
+        for source, targets in enumerate(partners(cards))
+        for target in targets
+        for one in cards[target].interfaces
+    ]
+    return list(Network(Survey(tuple(cards), tuple(knocks))).findings("nccl"))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 8, 100, 2048])
+def test_each_node_tries_few_others_and_is_tried_by_them(size):
+    chosen = partners([node(number) for number in range(size)])
+    assert all(len(others) <= 2 * math.ceil(math.log2(size)) and own not in others for own, others in enumerate(chosen))
+    assert all(own in chosen[other] for own, others in enumerate(chosen) for other in others)
+    assert size == 1 or all(chosen)
+
+
+def test_the_tasks_of_one_machine_do_not_try_each_other():
+    assert partners([node(0), node(0), node(1), node(1)]) == [[2], [], [0], []]
+
+
+def test_the_one_faulty_node_among_many_is_named():
+    for seed in range(60):
+        chance = random.Random(seed)
+        size = chance.randint(3, 70)
+        odd, cards = chance.randrange(size), [node(number) for number in range(size)]
+        assert surveyed(cards) == []
+        for blocked in (lambda _, target, odd=odd: target != odd, lambda source, _, odd=odd: source != odd):
+            (finding,) = surveyed(cards, blocked)
+            assert (finding.cause, finding.hosts) == ("firewall", (f"node{odd}",)), seed
+        cards[odd] = node(odd, chosen="mgmt")
+        (finding,) = surveyed(cards)
+        assert (finding.cause, finding.hosts) == ("wrong-interface", (f"node{odd}",)), seed
+        assert finding.settings == {"NCCL_SOCKET_IFNAME": "eth0"}
+
+
+def test_interfaces_with_different_names_get_no_common_setting():
+    (finding,) = surveyed([node(0, "mgmt"), node(1, "mgmt", lan="ens5")])
+    assert not finding.settings and "eth0 on node0, ens5 on node1" in finding.fix
+
+
+def test_containers_on_the_hosts_network_behind_a_firewall_are_not_taken_for_bridged_ones():
+    cards = [replace(node(number), container="Docker") for number in range(2)]
+    assert [finding.cause for finding in surveyed(cards, lambda *_: False)] == ["firewall"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matching"),
+    [("eth1", "eth1 eth10"), ("=eth1", "eth1"), ("^eth,lo", "ib0"), ("^=eth1", "eth10 ib0 lo"), ("ib,lo", "ib0 lo")],
+)
+def test_nccl_reads_its_interface_variable_as_prefixes(pattern, matching):
+    assert [name for name in ("eth1", "eth10", "ib0", "lo") if nccl_matches(pattern, name)] == matching.split()
+
+
+def test_a_probe_knows_its_peer_from_a_stranger_and_its_port_closes_afterwards(monkeypatch):
+    monkeypatch.setattr("rankdoctor.probes.sockets.is_loopback", lambda address: False)
+    listener, own = Listener(Card("peer", "1", (Interface("eth0", "127.0.0.1"),))), Card("own", "0")
+    try:
+        knocks = knock_on({1: listener.card, 2: replace(listener.card, token="0" * 16)}, 0, own)
+    finally:
+        listener.close()
+    assert [knock.result for knock in knocks] == ["reached", "stranger"]
+    socket.create_server(("127.0.0.1", listener.card.port)).close()
