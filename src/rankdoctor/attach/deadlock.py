@@ -16,6 +16,10 @@ from rankdoctor.model.report import Finding
 from rankdoctor.model.text import ranks_with
 from rankdoctor.model.waits import Cycle, Wait
 
+NEW_GROUP_FIX = (
+    "Call new_group for every group on every rank, members or not, in the same order. "
+    "Look for one that only some ranks reach, here or earlier."
+)
 _TRANSFERS = {"send": "recv", "recv": "send"}
 
 
@@ -128,8 +132,7 @@ def uneven_new_groups(sighting: Sighting) -> Finding | None:
         severity="warning",
         confidence="likely",
         summary=f"{few} of new_group while {many}",
-        fix="Call new_group for every group on every rank, members or not, in the same order. "
-        "Look for one that only some ranks reach, here or earlier.",
+        fix=NEW_GROUP_FIX,
         ranks=majority_aside([ranks_of(side) for side in sides]),
         locations=whereabouts(sighting.sides()),
     )

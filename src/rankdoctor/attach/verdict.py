@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rankdoctor.attach.conduct import Conduct
-from rankdoctor.attach.deadlock import different_calls, different_roots, majority_aside, uneven_new_groups, wait_cycle
+from rankdoctor.attach.deadlock import (
+    NEW_GROUP_FIX,
+    different_calls,
+    different_roots,
+    majority_aside,
+    uneven_new_groups,
+    wait_cycle,
+)
 from rankdoctor.attach.facts import quotes, whereabouts
 from rankdoctor.attach.late import late_and_waiting, stall_findings, waits_of
 from rankdoctor.attach.places import LEAVING
@@ -91,6 +98,8 @@ def _all_wait(sighting: Sighting) -> tuple[Finding, ...]:
         return (found,)
     elif differ := different_calls(sighting):
         findings = diagnose(differ[0])
+        if any(side[0].call.op == "new_group" for side in sides):
+            findings = tuple(replace(finding, fix=NEW_GROUP_FIX) for finding in findings)
         return findings if differ[1] else _doubted(findings)
     odd = majority_aside([ranks_of(side) for side in sides])
     return (_open(sighting, collective_mismatch.CAUSE, odd if not sighting.that_are("spinning") else ()),)
