@@ -106,3 +106,19 @@ def loses_its_own_connection(rank, size):
     if rank == 1:
         raise ConnectionResetError(104, "Connection reset by peer")
     dist.barrier()
+
+
+def handler_around_the_data(rank, size):
+    try:
+        for text in "111x11" if rank == 1 else "111111":
+            int(text)
+            dist.barrier()
+    except ValueError as error:
+        print(error)
+
+
+def handler_around_fixed_steps(rank, size):
+    try:
+        steps(lambda step: int("x") if (rank, step) == (1, 3) else None)
+    except Exception as error:
+        print(error)

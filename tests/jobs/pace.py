@@ -43,7 +43,7 @@ def train(read_s=0.0, work_s=0.0, synchronises=True):
 
 
 def slow_data(rank, size):
-    train(read_s=0.09 if rank == 1 else 0.02)
+    train(read_s=0.09 if rank == 1 else 0.005)
 
 
 def slow_work(rank, size):

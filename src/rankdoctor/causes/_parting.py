@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
 from rankdoctor.causes._calls import culprits_first, first_call
@@ -102,6 +103,15 @@ def unfinished_loop(evidence: Evidence, divergence: Divergence) -> Fork | None:
         if loops and not (in_another and _is_before(past.stack, inside.stack)):
             return loops[-1] if past.ranks == divergence.left else loops[0]
     return None
+
+
+def unseen_handler(evidence: Evidence, divergence: Divergence, loop: Fork) -> Fork | None:
+    """A handler around the loop, through which the few ranks that are past it may have left without that showing."""
+    if len(loop.missed_by) > len(loop.reached_by) or all(evidence.rank(rank).sees_handlers for rank in loop.missed_by):
+        return None
+    inside, past = sorted(paths(evidence, divergence), key=lambda path: path.ranks != loop.reached_by)
+    around = takewhile(lambda fork: fork != loop, _only_on(inside, past))
+    return next(reversed([fork for fork in around if fork.block.kind == "try"]), None)
 
 
 def _repeats(divergence: Divergence, rank: int) -> bool:

@@ -8,7 +8,7 @@ from rankdoctor.model import messages
 from rankdoctor.model.cause import Cause, Sign
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.logs import Hit, Logs, Message
-from rankdoctor.model.report import MOST_LOCATIONS, Finding, Quote
+from rankdoctor.model.report import MOST_LOCATIONS, Finding, Location, Quote
 from rankdoctor.model.text import name_ranks
 
 ID = "job-terminated"
@@ -20,11 +20,16 @@ _ADVICE = {
 
 
 def detect(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.terminated_by is None or evidence.stall or evidence.cycle:
+    number = evidence.terminated_by or evidence.ranks_ended_by
+    if number is None or evidence.stall or evidence.cycle:
         return
-    name = signal_name(evidence.terminated_by)
+    name = signal_name(number)
     states = sorted(evidence.ranks.items())
     places = merged(place for rank, state in states for place in locate([rank], state.last_seen, "last seen"))
+    told = [hit.quote for hit in evidence.logs.find(*messages.TERMINATIONS)[:1]]
+    if not (evidence.terminated_by or told):
+        yield _sender_unknown(evidence, name, places)
+        return
     yield Finding(
         cause=ID,
         severity="error",
@@ -33,12 +38,30 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
         fix=_ADVICE.get(name, f"Find what sent {name}: a time limit, a pre-emption or a person."),
         locations=places,
         evidence=(
-            Quote("launcher", None, f"received {name}"),
+            Quote("launcher", None, f"received {name}") if evidence.terminated_by else told[0],
             *(
                 Quote(name_ranks(one.ranks), None, f"last seen at {one.file}:{one.line}")
                 for one in places[MOST_LOCATIONS:]
             ),
         ),
+    )
+
+
+def _sender_unknown(evidence: Evidence, name: str, places: tuple[Location, ...]) -> Finding:
+    """A launcher that passes a signal on looks the same as one that gives up by itself."""
+    endings = {rank: one.ending for rank, one in evidence.ranks.items() if one.ending and one.ending.kind == "signal"}
+    by_launcher = all(ending.sender == "the launcher" for ending in endings.values())
+    who = name_ranks(endings)
+    what = f"the launcher ended {who} with {name}" if by_launcher else f"{name} ended {who}"
+    return Finding(
+        cause=ID,
+        severity="error",
+        confidence="possible",
+        summary=f"{what}, though no rank was seen to fail",
+        fix="Read the launcher's last message. Either it was signalled itself, or it gave up for a reason of its own, "
+        "such as a time limit, a lost rendezvous or a failure on another node.",
+        locations=places,
+        evidence=(Quote(who, None, f"received {name}; no signal reached rankdoctor itself"),),
     )
 
 

@@ -1,17 +1,20 @@
 """Some ranks run more steps than others."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from rankdoctor.causes._calls import RERUN_GUARDED, call_name
 from rankdoctor.causes._divergence import divergence_finding
-from rankdoctor.causes._parting import forks, kind_of, paths, unfinished_loop
+from rankdoctor.causes._parting import Fork, forks, kind_of, paths, unfinished_loop, unseen_handler
 from rankdoctor.model.cause import Cause
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import Finding
 from rankdoctor.model.text import name_ranks, ranks_with
 
 ID = "uneven-inputs"
+
+_FIXED_LENGTH = re.compile(r" in range\((?:[\d\s,+*-]|\b[A-Z][A-Z_]+\b|\b(?:args|cfg|config)\.\w+\b)+\):")
 
 
 def detect(evidence: Evidence) -> Iterator[Finding]:
@@ -21,10 +24,11 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
     loop = unfinished_loop(evidence, divergence)
     assert loop is not None
     stepping, past = divergence.calls[loop.reached_by[0]], divergence.calls.get(loop.missed_by[0])
+    handler = unseen_handler(evidence, divergence, loop)
     skips = [
         fork
         for fork in forks(*paths(evidence, divergence))
-        if fork.reached_by == loop.reached_by and fork.block.kind != "loop"
+        if fork.reached_by == loop.reached_by and fork.block.kind != "loop" and fork != handler
     ][:2]
     went_on = f"gone on to {call_name(past)}" if past else "finished"
     summary = (
@@ -44,8 +48,13 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
         )
     culprits = divergence.culprits
     beyond = past or evidence.rank(loop.missed_by[0]).ending
-    if stepping.via == "ddp-gradients" and beyond and stepping.step and (beyond.step or 0) >= stepping.step:
-        # They ran the forward of this step, so they had its data.
+    ran_forward = bool(stepping.via == "ddp-gradients" and beyond and 0 < (stepping.step or 0) <= (beyond.step or 0))
+    if handler:
+        has_other_way_out = any(fork.block.kind != "try" for fork in skips)
+        had_data = ran_forward or bool(_FIXED_LENGTH.search(loop.block.code))
+        yield _perhaps_raised(evidence, summary, remedy, [handler, *skips, loop], had_data and not has_other_way_out)
+        return
+    if ran_forward:
         culprits = loop.missed_by
         summary = f"{name_ranks(culprits)} ran a forward whose backward reduced no gradients, so {summary}"
         fix = (
@@ -54,6 +63,21 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
         )
     pointers = [fork.location(culprits) for fork in (*skips, loop)]
     yield replace(divergence_finding(evidence, ID, summary, fix, pointers), ranks=culprits)
+
+
+def _perhaps_raised(evidence: Evidence, summary: str, remedy: str, pointers: list[Fork], is_likely: bool) -> Finding:
+    handler, gone = pointers[0], pointers[0].missed_by
+    raised = f"raised an exception that the handler at {handler.place} caught"
+    why = f"{name_ranks(gone)} probably {raised}" if is_likely else f"{name_ranks(gone)} had fewer steps, or {raised}"
+    fix = (
+        f"Read what the handler at {handler.place} printed, or end it with `raise`: before Python 3.12 a caught "
+        f"exception cannot be seen. If there was none, give every rank the same number of steps: {remedy}."
+    )
+    places = [fork.location(gone) for fork in pointers]
+    finding = divergence_finding(evidence, "rank-exception" if is_likely else ID, f"{why}: {summary}", fix, places)
+    return replace(
+        finding, confidence="likely" if is_likely else "possible", ranks=gone if is_likely else finding.ranks
+    )
 
 
 CAUSE = Cause(

@@ -4,6 +4,7 @@ A proof assumes as little as possible: a rank may do anything unless it is seen 
 the ranks whose data it needs have joined it. An explanation of a stall assumes that every call needs every member.
 """
 
+import functools
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -28,7 +29,8 @@ class _Node:
     made: Made
 
 
-def current_waits(scene: Scene) -> dict[int, Wait]:
+@functools.lru_cache(maxsize=1)
+def current_waits(scene: Scene) -> Mapping[int, Wait]:
     """Each rank's earliest call that cannot finish as things stand. `needs` is empty if all have joined it."""
     replay = _Replay(
         scene, {rank: [*_entered(one), *_left_open(one)] for rank, one in scene.ranks.items()}, proving=False
@@ -94,17 +96,37 @@ def _held_by(snapshot: Snapshot) -> list[_Node]:
         elif node.channel.backend == "gloo" and track.phase == "waiting":
             sure = True
         else:
-            sure = patient and (track.phase == "launching" or snapshot.now.activity != "computing")
+            sure = patient and _cannot_return(snapshot, node, track)
         if sure and not track.shared:
             held.append(node)
     return held
 
 
+def _cannot_return(snapshot: Snapshot, node: _Node, track: Track) -> bool:
+    """The call keeps its thread until the peers have joined it.
+
+    That the rank has been inside for a while does not show this. A launch also waits for room in a queue that a long
+    kernel has filled, and a backward goes on to its next operator without waiting for the reductions that it began.
+    """
+    call, on_gloo = node.made.call, node.channel.backend == "gloo"
+    if call.op in ("verify_model", "monitored_barrier") or call.via == "ddp-buckets":
+        return True
+    if track.phase == "backward":
+        return on_gloo and snapshot.now.awaits == "gradients" and snapshot.now.activity == "blocked"
+    if on_gloo:
+        return call.via in ("ddp-init", "ddp-buffers")
+    is_barrier = call.op == "barrier" and not any("async_op" in frame.code for frame in call.stack[:1])
+    connects = node.made.position == 1 and track.phase == "launching"
+    return is_barrier or connects
+
+
 def _has_one_stream(snapshot: Snapshot) -> bool:
-    """Its CPU runs ahead of NCCL, but it can only queue further NCCL calls behind those that are stuck."""
-    lanes = {node.made.lane for node in _on_streams(snapshot)}
-    patient = min(snapshot.quiet_s, snapshot.still_s) >= PATIENCE_S and snapshot.threads == ()
-    return patient and len(lanes) == 1 and NO_LANE not in lanes
+    """Its CPU waits for the one stream that it has, and could only queue NCCL calls behind those that are stuck."""
+    if min(snapshot.quiet_s, snapshot.still_s) < PATIENCE_S or snapshot.threads != () or snapshot.now.awaits != "gpu":
+        return False
+    calls = [made for track in snapshot.tracks.values() for made in (*track.calls.values(), *track.transfers)]
+    lanes = {made.lane for made in calls if made.lane >= NO_LANE}
+    return len(lanes) == 1 and NO_LANE not in lanes
 
 
 def _left_open(snapshot: Snapshot) -> Iterator[_Node]:
@@ -177,6 +199,8 @@ class _Replay:
             return ()
         if call.op in ("broadcast", "scatter") and call.root not in (None, node.rank):
             return tuple(rank for rank in missing if rank == call.root)
+        if call.op == "scatter" and call.root == node.rank and node.channel.backend == "gloo":
+            return missing  # it sends to each member itself
         if call.op in ("broadcast", "scatter") or (call.op in ("reduce", "gather") and call.root != node.rank):
             # It only sends. NCCL can buffer that; Gloo needs someone to receive.
             return missing if len(missing) == len(members) - 1 and self._sending_blocks(node) else ()

@@ -68,3 +68,5 @@ class RankState:
     short_backward: ShortBackward | None = None
     """Set when nothing but that pass separates this rank from the others."""
     last_seen: Stack = ()
+    sees_handlers: bool = True
+    """If not, it may have caught an exception without that being known."""

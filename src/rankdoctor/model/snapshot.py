@@ -130,6 +130,8 @@ class Snapshot:
     caught: tuple[Caught, ...] = ()
     short_backward: ShortBackward | None = None
     last_seen: Stack = ()
+    sees_handlers: bool = True
+    """`caught` has every exception that the script caught, not only those that passed through the guard."""
 
     def departure(self, group: GroupId) -> Ending | None:
         """How it left a group of its own free will, if it has."""
@@ -142,9 +144,9 @@ class Snapshot:
         return None if ending.failed or ending.knock_on else ending
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scene:
-    """The ranks of one attempt that can be seen."""
+    """The ranks of one attempt that can be seen, at one look. What is worked out from it is cached by its identity."""
 
     size: int
     ranks: Mapping[int, Snapshot]

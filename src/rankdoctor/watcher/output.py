@@ -22,7 +22,7 @@ def with_output(
         if state.ending and state.ending.error
     ]
     texts += [LogText(f"NCCL's warnings on rank {rank}", text, rank=rank) for rank, text in nccl_warnings.items()]
-    if not evidence.ranks:
+    if not evidence.ranks or evidence.ranks_ended_by:
         texts += [LogText("the launcher", text) for text in launcher_errors]
     texts += [LogText("the end of the output", text) for text in _tails(streams)]
     return replace(evidence, logs=read_logs(texts, known_messages()))

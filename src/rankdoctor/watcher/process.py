@@ -36,6 +36,7 @@ class Process:
         self.pid: int = event["pid"]
         self.command = tuple(event.get("command", ()))
         self.python: str = event.get("python", "")
+        self.sees_handlers: bool = event.get("sees_handlers", False)
         self.local_size: str = event.get("local_size", "")
         self.parent: int = event.get("parent", 0)
         """The rank that it descends from, if it does."""

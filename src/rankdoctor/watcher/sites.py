@@ -1,5 +1,6 @@
 """Turns the guard's site numbers and records into stacks and calls."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -45,6 +46,10 @@ class Sites:
                 self._frames[file, line] = self._file(file).frame(line, function)
             stack.append(self._frames[file, line])
         return tuple(stack)
+
+    def any_file_has(self, pattern: re.Pattern[str]) -> bool:
+        """Of the user's files that have been seen in a stack."""
+        return any(file.has(pattern) for file in self._files.values())
 
     def raised(self, error: Event, at_ns: int) -> Raised:
         message = error["message"] + (f"\n{error['because']}" if error["because"] else "")
