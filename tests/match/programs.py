@@ -1,95 +1,93 @@
-"""Random programs over several groups, run on a model of Gloo or NCCL and frozen at a random moment."""
+"""Seeded random programs over several groups, legal or with one fault. proofs/programs.py runs them for real."""
 
 import random
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from rankdoctor.model.calls import Call
-from rankdoctor.model.snapshot import ChannelId, GroupId, Made, Members, Scene, Snapshot, Track
-from rankdoctor.model.waits import LateRank
 
-STREAM = 2
+ROOTED = ("broadcast", "reduce", "gather", "scatter")
+OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier", *ROOTED)
+FAULTS = ("operation", "argument", "skip", "extra", "swap", "leave")
 
 
 @dataclass
-class Run:
-    size: int
-    backend: str
-    programs: dict
-    """Each rank's (channel, call) pairs, in order."""
-    issued: dict = field(default_factory=dict)
-    finished: dict = field(default_factory=dict)
+class Program:
+    groups: list
+    """The members of each. The first is the default group."""
+    calls: dict
+    """Each rank's (group's index, call) pairs, in order."""
     culprit: int | None = None
+    group: int | None = None
+    """Where the fault is."""
+
+    @property
+    def size(self):
+        return len(self.groups[0])
 
 
 def random_call(rng, members):
-    op = rng.choice(["all_reduce", "broadcast", "all_gather", "reduce", "barrier"])
-    size = 0 if op == "barrier" else rng.choice([1, 8])
-    root = rng.choice(members) if op in ("broadcast", "reduce") else None
-    return Call(op, size, "float32" if size else None, "SUM" if "reduce" in op else None, root, size)
+    op = rng.choice(OPS)
+    if op == "barrier":
+        return Call(op, 0, elements=0)
+    size, root = rng.choice([1, 8]), rng.choice(members) if op in ROOTED else None
+    reduction = rng.choice(["SUM", "MAX"]) if "reduce" in op else None
+    return Call(op, size, rng.choice(["float32", "int64"]), reduction, root, size)
 
 
-def legal_run(rng):
-    """Every rank follows one global order of collectives, which can never deadlock."""
-    size, backend = rng.randint(3, 7), rng.choice(["gloo", "nccl"])
-    groups = [range(size), *(sorted(rng.sample(range(size), rng.randint(3, size))) for _ in range(rng.randint(1, 3)))]
-    channels = [ChannelId(GroupId(1, str(name), 0), Members(members), backend) for name, members in enumerate(groups)]
-    programs = {rank: [] for rank in range(size)}
-    for channel in [channels[0], *rng.choices(channels, k=rng.randint(3, 25))]:
-        call = random_call(rng, channel.members)
-        for rank in channel.members:
-            programs[rank].append((channel, call))
-    return Run(size, backend, programs)
+def legal(rng, most_ranks=7):
+    """Every rank follows one global order of collectives and messages, which can never deadlock."""
+    size = rng.randint(3, most_ranks)
+    subsets = (sorted(rng.sample(range(size), rng.randint(2, size))) for _ in range(rng.randint(1, 3)))
+    groups, calls = [list(range(size)), *subsets], {rank: [] for rank in range(size)}
+    for number, group in enumerate([0, *rng.choices(range(len(groups)), k=rng.randint(3, 25))]):
+        if number and rng.random() < 0.15:
+            sender, receiver = rng.sample(groups[group], 2)
+            calls[sender].append((group, Call("send", None, "float32", None, receiver, 4)))
+            calls[receiver].append((group, Call("recv", None, "float32", None, sender, 4)))
+            continue
+        call = random_call(rng, groups[group])
+        for rank in groups[group]:
+            calls[rank].append((group, call))
+    return Program(groups, calls)
 
 
-def position_of(program, index):
-    return sum(channel == program[index][0] for channel, _ in program[: index + 1])
+def _with_other_argument(rng, call, members):
+    changes = [{"size": call.size + 3, "elements": call.size + 3}, {"dtype": "float64"}]
+    changes += [{"reduction": "MIN"}] * bool(call.reduction)
+    changes += [{"root": rng.choice([rank for rank in members if rank != call.root])}] * (call.op in ROOTED)
+    return replace(call, **rng.choice(changes))
 
 
-def can_finish(run, rank):
-    program, index = run.programs[rank], run.finished[rank]
-    channel, position = program[index][0], position_of(program, index)
-    started = {peer: run.programs[peer][: min(run.finished[peer] + 1, run.issued[peer])] for peer in channel.members}
-    return all(sum(other == channel for other, _ in calls) >= position for calls in started.values())
+def inject(rng, program, fault):
+    """Change one collective of one rank. False if the chosen place does not lend itself to the fault."""
+    rank = rng.randrange(program.size)
+    calls = program.calls[rank]
+    index = rng.randrange(len(calls))
+    group, call = calls[index]
+    other = random_call(rng, program.groups[group])
+    if call.op in ("send", "recv"):
+        return False
+    if fault == "operation" and other.op != call.op:
+        calls[index] = (group, other)
+    elif fault == "argument" and call.op != "barrier":
+        calls[index] = (group, _with_other_argument(rng, call, program.groups[group]))
+    elif fault == "skip":
+        del calls[index]
+    elif fault == "extra":
+        calls.insert(index, (group, other))
+    elif fault == "swap" and index and calls[index - 1][0] == group and calls[index - 1][1].op in set(OPS) - {call.op}:
+        calls[index - 1], calls[index] = calls[index], calls[index - 1]
+    elif fault == "leave":
+        del calls[index:]
+    else:
+        return False
+    program.culprit, program.group = rank, group
+    return True
 
 
-def execute(run, rng, steps):
-    """A Gloo rank issues a call once the last has finished; an NCCL rank runs ahead."""
-    run.issued, run.finished = dict.fromkeys(run.programs, 0), dict.fromkeys(run.programs, 0)
-    for _ in range(steps):
-        rank = rng.randrange(run.size)
-        is_free = run.backend == "nccl" or run.issued[rank] == run.finished[rank]
-        if is_free and run.issued[rank] < len(run.programs[rank]) and rng.random() < 0.6:
-            run.issued[rank] += 1
-        elif run.finished[rank] < run.issued[rank] and can_finish(run, rank):
-            run.finished[rank] += 1
-    return run
-
-
-def simulate(seed, fault):
-    rng = random.Random(seed)
-    run = legal_run(rng)
-    if fault:
-        run.culprit = rng.randrange(run.size)
-        index = rng.randrange(len(run.programs[run.culprit]))
-        channel, call = run.programs[run.culprit][index]
-        while (other := random_call(rng, channel.members)) == call:
-            pass
-        run.programs[run.culprit][index] = (channel, other)
-    return execute(run, rng, 4000 if fault else rng.randrange(300))
-
-
-def scene_of(run):
-    """Every rank looks as if it had stood still for a minute, which is when a false proof is most tempting."""
-    ranks = {}
-    for rank, program in run.programs.items():
-        tracks = {}
-        for index, (channel, call) in enumerate(program[: run.issued[rank]]):
-            track, at_ns = tracks.get(channel, Track()), 10 * (index + 1)
-            made = Made(track.count + 1, replace(call, at_ns=at_ns), at_ns, STREAM if run.backend == "nccl" else 0)
-            inside = made if run.backend == "gloo" and index == run.finished[rank] else None
-            calls = {**track.calls, made.position: made}
-            tracks[channel] = Track(
-                made.position, made.position, calls, inside=inside, phase="waiting" if inside else ""
-            )
-        ranks[rank] = Snapshot(rank, "host", LateRank(rank, "blocked", False), 60.0, 60.0, (), tracks=tracks)
-    return Scene(run.size, ranks)
+def generate(seed, fault=None, most_ranks=7):
+    rng = random.Random(f"{fault} {seed}")
+    while True:
+        program = legal(rng, most_ranks)
+        if fault is None or inject(rng, program, fault):
+            return program

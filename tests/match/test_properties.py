@@ -1,8 +1,11 @@
-"""Seeded random programs: a proof is never found against a correct one, and one wrong call names its rank."""
+"""Seeded random programs: a proof is never found against a correct one, and one fault never names another rank."""
 
 import random
 
-from match.programs import execute, legal_run, scene_of, simulate
+import pytest
+
+from match.programs import FAULTS, ROOTED, generate
+from match.simulation import TO_THE_END, Run, simulate
 from rankdoctor.diagnose.findings import diagnose
 from rankdoctor.match.scene import weigh
 from rankdoctor.watcher.court import is_proof
@@ -10,41 +13,48 @@ from rankdoctor.watcher.court import is_proof
 
 def test_no_moment_of_a_legal_program_is_a_proof():
     for seed in range(400):
-        evidence = weigh(scene_of(simulate(seed, fault=False)), 10)
+        evidence = weigh(simulate(seed).scene(), 10)
         assert not is_proof(evidence) and not evidence.cycle, seed
 
 
-def test_one_wrong_call_names_its_rank():
-    for seed in range(150):
-        run = simulate(seed, fault=True)
-        finding = diagnose(weigh(scene_of(run), 10))[0]
-        assert (finding.ranks, finding.confidence) == ((run.culprit,), "certain"), seed
+@pytest.mark.parametrize("fault", FAULTS)
+def test_one_fault_is_found_and_names_its_rank_or_none(fault):
+    named = 0
+    for seed in range(100):
+        run = simulate(seed, fault)
+        program, finding = run.program, diagnose(weigh(run.scene(), 10))[0]
+        assert finding.ranks in ((program.culprit,), ()), seed
+        # Whom a rooted call needs depends on the backend's algorithm, so a cycle through one may stay a warning.
+        assert finding.severity == "error" or any(call.op in ROOTED for call in run.unfinished()), seed
+        # Two ranks that disagree are a tie, and a call too many or too few can end in a cycle.
+        if fault in ("operation", "argument", "swap") and len(program.groups[program.group]) > 2:
+            assert finding.ranks, seed
+        named += bool(finding.ranks)
+    assert named >= 50
 
 
 def test_a_cycle_is_found_exactly_when_reordered_calls_deadlock():
     deadlocks = 0
     for seed in range(150):
-        rng = random.Random(seed)
-        run = legal_run(rng)
-        program = run.programs[rng.randrange(run.size)]
-        index = rng.randrange(len(program))
-        if index and program[index][0] != program[index - 1][0]:
-            program[index - 1], program[index] = program[index], program[index - 1]
-        execute(run, rng, 4000)
-        stuck = any(run.finished[rank] < len(calls) for rank, calls in run.programs.items())
+        rng, program = random.Random(seed), generate(seed)
+        calls = program.calls[rng.randrange(program.size)]
+        index = rng.randrange(len(calls))
+        if index and calls[index][0] != calls[index - 1][0]:
+            calls[index - 1], calls[index] = calls[index], calls[index - 1]
+        run = Run(program, rng, TO_THE_END)
+        stuck = not all(map(run.is_done, program.calls))
         deadlocks += stuck
-        assert (weigh(scene_of(run), 10).cycle is not None) == stuck, seed
+        assert (weigh(run.scene(), 10).cycle is not None) == stuck, seed
     assert deadlocks > 20
 
 
 def test_a_late_rank_is_found_behind_any_chain_of_waits():
     for seed in range(100):
-        rng = random.Random(seed)
-        run = legal_run(rng)
-        late = rng.randrange(run.size)
-        everyone = run.programs[late][0]
-        for program in run.programs.values():
-            program.append(everyone)
-        del run.programs[late][rng.randrange(len(run.programs[late])) :]
-        stall = weigh(scene_of(execute(run, rng, 4000)), 10).stall
+        rng, program = random.Random(seed), generate(seed)
+        late = rng.randrange(program.size)
+        everyone = program.calls[late][0]
+        for calls in program.calls.values():
+            calls.append(everyone)
+        del program.calls[late][rng.randrange(len(program.calls[late])) :]
+        stall = weigh(Run(program, rng, TO_THE_END).scene(ranks_end=False), 10).stall
         assert [rank.rank for rank in stall.late] == [late], seed

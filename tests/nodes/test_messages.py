@@ -4,7 +4,7 @@ import zlib
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from match.programs import scene_of, simulate
+from match.simulation import simulate
 
 from rankdoctor.cluster.answers import Answer, Unpacker, pack
 from rankdoctor.cluster.messages import Ask, Board, Digest, decode, encode
@@ -30,7 +30,7 @@ def test_a_compression_bomb_is_refused():
 
 def test_snapshots_arrive_unchanged():
     for seed in range(20):
-        ranks = scene_of(simulate(seed, fault=True)).ranks
+        ranks = simulate(seed, "operation").scene().ranks
         answer = decode(encode(pack(1, "host", ranks, (), {})), Answer)
         assert Unpacker().unpack(answer, 0) == ranks
 

@@ -1,0 +1,96 @@
+"""Who counts as a straggler, given known waits and samples."""
+
+import random
+
+import pytest
+
+from rankdoctor.match.pace import GroupPace, Lateness, Profile, find_straggler
+from rankdoctor.model.calls import Call, Group
+from rankdoctor.model.source import Frame
+from rankdoctor.watcher.pace import _latest, _slow_steps
+
+SECOND = 10**9
+WORLD = Group("", (0, 1, 2), True)
+MAIN, LOAD, STEP = Frame("train.py", 30), Frame("train.py", 5), Frame("train.py", 12)
+
+
+def late(*waits_s):
+    lateness = Lateness()
+    for wait_s in waits_s:
+        lateness.add(int(wait_s * SECOND), Call("all_reduce"))
+    return lateness
+
+
+def profiles(loading=0, without_gpu=True):
+    """Rank 1 is in its loader for `loading` of 100 samples."""
+    made = {rank: Profile() for rank in WORLD.members}
+    for rank, profile in made.items():
+        for sample in range(100):
+            loads = rank == 1 and sample < loading
+            profile.add((LOAD if loads else STEP, MAIN), sample, loads and without_gpu)
+    return made
+
+
+def found(lateness, seen=None, runs_ahead=False, run_s=100):
+    return find_straggler({WORLD: GroupPace(lateness)}, seen or profiles(), run_s * SECOND, runs_ahead)
+
+
+def test_a_rank_that_is_late_in_every_step_is_named_with_its_share_and_line():
+    slow = found({1: late(*[0.05] * 1000)}, profiles(loading=50))
+    assert (slow.rank, slow.stack[0], slow.at_most) == (1, LOAD, False)
+    assert slow.share == pytest.approx(0.5, abs=0.01)
+
+
+def test_no_line_is_given_unless_the_samples_show_one():
+    assert found({1: late(*[0.05] * 1000)}).stack == ()
+
+
+@pytest.mark.parametrize(
+    "lateness",
+    [
+        {1: late(*[0.01] * 1000)},
+        {1: late(40, 20, 10, *[0.01] * 100)},
+        {0: late(*[0.02] * 1000), 1: late(*[0.05] * 1000)},
+    ],
+    ids=["a small share", "start-up", "ranks take turns"],
+)
+def test_silence(lateness):
+    assert found(lateness) is None
+
+
+def test_a_rank_that_only_lacked_a_processor_is_not_slow():
+    seen = profiles()
+    seen[1].unscheduled_ns = 45 * SECOND
+    assert found({1: late(*[0.05] * 1000)}, seen) is None
+
+
+def test_a_wait_that_is_passed_on_is_not_held_against_the_one_who_passes_it():
+    first, second = Group("", (1, 2)), Group("", (0, 1))
+    groups = {first: GroupPace({2: late(*[0.05] * 1000)}), second: GroupPace({1: late(*[0.051] * 1000)})}
+    groups[first].ahead_ns[1] = 50 * SECOND
+    assert find_straggler(groups, profiles(), 100 * SECOND, False).rank == 2
+
+
+def test_on_nccl_coming_last_counts_only_as_far_as_the_host_explains_it():
+    lateness = {1: late(*[0.09] * 1000)}
+    assert found(lateness, profiles(loading=90, without_gpu=False), runs_ahead=True) is None
+    slow = found(lateness, profiles(loading=40), runs_ahead=True)
+    assert (slow.share, slow.at_most) == (pytest.approx(0.4), True)
+
+
+def test_memory_is_bounded():
+    lateness, profile = Lateness(), Profile()
+    for line in range(2000):
+        lateness.add(SECOND, Call("barrier", stack=(Frame("train.py", line),)))
+        profile.add((Frame("train.py", line),), line, False)
+    assert max(len(lateness.by_call), len(lateness.longest), len(profile.lines)) <= 256
+
+
+def test_skipping_bursts_of_calls_misses_no_long_step():
+    for seed in range(50):
+        rng, times = random.Random(seed), [0]
+        for _ in range(rng.randint(1, 400)):
+            times.append(times[-1] + rng.choice([10**4] * 8 + [4 * 10**6, 6 * 10**6]))
+        columns = [[at - rng.randrange(10**4) for at in times], times]
+        steps = _slow_steps(columns, 0, len(times) - 1, _latest(columns, 0), _latest(columns, -1))
+        assert list(steps) == [at for at in range(1, len(times)) if times[at] - times[at - 1] > 5 * 10**6]

@@ -1,0 +1,111 @@
+"""A rank that stands still is not thereby held, or waiting. Each scene is one that NCCL or a lost node can produce."""
+
+from dataclasses import replace
+
+import pytest
+
+from match.simulation import simulate
+from rankdoctor.cluster.outcomes import with_losses
+from rankdoctor.match import waits
+from rankdoctor.match.scene import weigh
+from rankdoctor.model.calls import Call
+from rankdoctor.model.ranks import Ending
+from rankdoctor.model.snapshot import ChannelId, GroupId, Made, Scene, Snapshot, Track
+from rankdoctor.model.waits import LateRank
+from rankdoctor.model.wiring import LostNode
+from rankdoctor.watcher.court import Court, Limits, is_proof
+from rankdoctor.watcher.outcome import Outcome, ongoing, outcome_of
+
+FIRST, SECOND = (ChannelId(GroupId(1, name, 0), (), "nccl") for name in "12")
+GLOO = ChannelId(GroupId(1, "3", 0), (), "gloo")
+STREAM, LIMITS = 2, Limits(10, None)
+LOST = [LostNode("far", (2,), hosted_store=True, fatal=False)]
+
+
+def track(count, op="all_reduce", phase="", lane=STREAM):
+    """Its last call is unfinished: the rank is inside it, or has told its stream to wait for it."""
+    made = Made(count, Call(op, 1, at_ns=count), 0 if phase else count, lane)
+    return Track(count, count, {count: made}, inside=made if phase else None, phase=phase)
+
+
+def still(rank, tracks, activity="computing", awaits="", **fields):
+    now = LateRank(rank, activity, False, awaits=awaits)
+    return Snapshot(rank, "host", now, 60.0, 60.0, (), tracks=tracks, **fields)
+
+
+def against_a_gloo_wait(own, done=4, **how):
+    """Rank 1 will make its part of rank 0's NCCL call once rank 0 has joined it on Gloo."""
+    peer = still(1, {FIRST: Track(done, done), GLOO: track(1, phase="waiting", lane=0)}, "blocked")
+    return weigh(Scene(2, {0: still(0, {FIRST: own}, **how), 1: peer}), 10)
+
+
+def test_a_launch_behind_a_long_kernel_is_no_proof():
+    assert not is_proof(against_a_gloo_wait(track(5, phase="launching")))
+
+
+def test_a_long_backward_on_the_gpu_is_no_proof():
+    assert not is_proof(against_a_gloo_wait(track(5, phase="backward"), activity="blocked"))
+
+
+def test_a_barrier_and_a_first_call_do_hold_their_rank():
+    assert is_proof(against_a_gloo_wait(track(5, "barrier", "launching")))
+    assert is_proof(against_a_gloo_wait(track(1, phase="launching"), done=0))
+
+
+@pytest.mark.parametrize(("awaits", "other_lane", "proven"), [("gpu", 2, True), ("", 2, False), ("gpu", 3, False)])
+def test_a_call_not_yet_made_is_ruled_out_only_for_a_rank_that_waits_for_its_one_stream(awaits, other_lane, proven):
+    earlier = Track(4, 4, {4: Made(4, Call("all_reduce", 1), 0, other_lane)})
+    ranks = {
+        0: still(0, {FIRST: track(5), SECOND: earlier}, awaits=awaits),
+        1: still(1, {FIRST: Track(4, 4), SECOND: track(5)}, awaits="gpu"),
+    }
+    evidence = weigh(Scene(2, ranks), 10)
+    assert evidence.cycle and is_proof(evidence) == proven
+
+
+def test_a_proof_that_names_no_rank_outlasts_a_lost_node():
+    ops = ("all_reduce", "barrier")
+    scene = Scene(3, {rank: still(rank, {GLOO: track(5, op, "waiting", 0)}) for rank, op in enumerate(ops)})
+    proof = outcome_of(weigh(scene, 10), stop=True)
+    outcome = with_losses(proof, scene, LOST, LIMITS)
+    assert proof.findings[0].ranks == ()
+    assert (outcome.findings, outcome.stop) == (proof.findings, True)
+    assert "far stopped answering" in outcome.gaps[0]
+    doubted = replace(proof, findings=(replace(proof.findings[0], confidence="possible"),))
+    assert with_losses(doubted, scene, LOST, LIMITS).stop
+
+
+@pytest.mark.parametrize(
+    ("snapshot", "waits_for_it"),
+    [
+        (still(0, {GLOO: track(5, lane=0)}), False),
+        (still(0, {FIRST: track(5)}, "sleeping"), False),
+        (replace(still(0, {FIRST: track(5)}), still_s=0.5), False),
+        (still(0, {GLOO._replace(members=(0, 1)): track(5, phase="waiting", lane=0)}, "blocked"), False),
+        (still(0, {GLOO: track(5, phase="waiting", lane=0)}, "blocked"), True),
+        (still(0, {FIRST: track(5)}), True),
+    ],
+    ids=["computes", "sleeps", "evaluates", "waits for a neighbour", "waits on Gloo", "spins on NCCL"],
+)
+def test_a_lost_node_is_a_finding_only_if_a_rank_waits_for_it(snapshot, waits_for_it):
+    outcome = with_losses(Outcome(), Scene(3, {0: snapshot, 1: still(1, {})}), LOST, Limits(10, 30))
+    assert [finding.ranks for finding in outcome.findings] == [(2,)] * waits_for_it
+    assert outcome.stop == waits_for_it and outcome.gaps
+
+
+def test_a_look_replays_the_waits_once_however_many_ranks_have_vanished():
+    ranks = simulate(0).scene().ranks
+    scene = Scene(len(ranks), {rank: replace(one, ending=Ending("vanished")) for rank, one in ranks.items()})
+    replays = waits.current_waits.cache_info().misses
+    Court(LIMITS, 0).rule(scene, weigh(scene, 10), 0)
+    assert waits.current_waits.cache_info().misses == replays + 1
+
+
+def test_the_output_is_read_again_only_when_another_rank_ends():
+    court, reads = Court(LIMITS, 0), []
+    for ended in (1, 1, 1, 2, 2):
+        ranks = {rank: still(rank, {}, ending=Ending("exit", 3) if rank < ended else None) for rank in range(3)}
+        scene = Scene(3, ranks)
+        court.rule(scene, weigh(scene, 10), 0)
+        assert ongoing(court, lambda evidence: reads.append(evidence) or evidence).findings[0].ranks[-1] == ended - 1
+    assert [len(list(evidence.failures())) for evidence in reads] == [1, 2]
