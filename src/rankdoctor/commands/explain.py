@@ -13,6 +13,7 @@ from rankdoctor.commands._output import hand_over, output_options
 from rankdoctor.diagnose.catalogue import known_messages
 from rankdoctor.diagnose.differences import differences
 from rankdoctor.diagnose.verdict import verdict
+from rankdoctor.lint.corroboration import apart, in_the_light_of_scripts
 from rankdoctor.model.errors import BadInput
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.explanation import Explanation
@@ -34,7 +35,8 @@ def command(
     """Explain a failed job from the files that it left behind.
 
     PATH is a file, a folder or - for standard input: logs (gzipped or not), the output of nvidia-smi and dmesg,
-    Flight Recorder dumps, or a folder written by --report-dir.
+    Flight Recorder dumps, or a folder written by --report-dir. Name the job's script or batch file too, and what
+    `rankdoctor lint` finds in it counts as evidence.
     """
     if not paths:
         raise BadInput("name a log, a folder, or - for standard input")
@@ -49,7 +51,8 @@ def command(
         hosts.update(evidence.logs.hosts, (state.host for state in evidence.ranks.values()))
         return evidence
 
-    report = _report(read, paths, hung, read([good], hung=False) if good else None)
+    logs, scripts = apart(paths)
+    report = in_the_light_of_scripts(_report(read, logs, hung, read([good], hung=False) if good else None), scripts)
     return _hand_over_redacted(report, hosts, as_json, html) if redact else hand_over(report, as_json, html)
 
 

@@ -10,7 +10,7 @@ from rankdoctor.model.errors import BadInput
 Kind = Literal["python", "shell", "config"]
 
 MOST_FILES = 100_000
-_BY_SUFFIX: dict[str, Kind] = {
+BY_SUFFIX: dict[str, Kind] = {
     ".py": "python",
     **dict.fromkeys((".sh", ".bash", ".sbatch", ".slurm", ".slrm", ".sbat"), "shell"),
     **dict.fromkeys((".yaml", ".yml"), "config"),
@@ -22,7 +22,7 @@ _HEAD_BYTES = 2048
 
 def kind_of(path: str) -> Kind | None:
     """By the name, or else by the first lines."""
-    if kind := _BY_SUFFIX.get(os.path.splitext(path)[1].lower()):
+    if kind := BY_SUFFIX.get(os.path.splitext(path)[1].lower()):
         return kind
     with open(path, "rb") as file:
         head = file.read(_HEAD_BYTES)
@@ -49,7 +49,7 @@ def _walk(top: str) -> Iterator[str]:
         folders[:] = sorted(name for name in folders if _holds_source(folder, name))
         for name in sorted(files):
             suffix, path = os.path.splitext(name)[1].lower(), os.path.normpath(os.path.join(folder, name))
-            if name[0] != "." and (suffix in _BY_SUFFIX or suffix in _MAY_BE_SCRIPTS) and os.path.isfile(path):
+            if name[0] != "." and (suffix in BY_SUFFIX or suffix in _MAY_BE_SCRIPTS) and os.path.isfile(path):
                 yield path
 
 

@@ -1,8 +1,10 @@
 """Checks files and folders, and gathers the findings into a report."""
 
+import contextlib
+import gc
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rankdoctor.lint.accelerate_config import Config, check_config, read_config
@@ -38,6 +40,18 @@ class Survey:
         return Report("ok", findings, (), gaps)
 
 
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """At its usual pace, the garbage collector spends longer on syntax trees than the parser does."""
+    usual = gc.get_threshold()
+    gc.set_threshold(500_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_rare_collections()
 def survey(paths: Sequence[str]) -> Survey:
     files = list_files(paths)
     checker = _Checker(Program({os.path.realpath(name): name for name in files}))

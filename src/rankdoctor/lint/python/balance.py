@@ -48,6 +48,8 @@ def balance(trace: Trace) -> Balance:
             for one in here:
                 earlier = found.setdefault(one.event, one)
                 found[one.event] = replace(earlier, same_ranks=earlier.same_ranks and earlier.callers == one.callers)
+                if earlier.guard != one.guard and not earlier.callers & one.callers:
+                    answered.add(one.event)  # each side skips it on a test of its own, and the two may well agree
             if not here:
                 answered.update(one for one in parted if 0 < len(_callers(one, scenario)) < masks.WORLD)
     for event in events:

@@ -31,7 +31,9 @@ _EXITS = ("sys.exit", "os._exit", "exit", "quit")
 _CASTS = {"int": int, "str": str, "bool": bool}
 _DETACHING = frozenset({"item", "detach", "tolist", "numpy", "size", "argmax", "len", "print"})
 _MAY_COMMUNICATE = re.compile(r"broadcast|bcast|barrier|gather|all_?reduce|^reduce_|scatter|^sync|_sync$")
+_MODELS = ("ddp", "fsdp", "fsdp2", "engine", "output", "trainer", "metric")
 _MOST_RANGE = 64
+_HELPER_LINES = 3
 
 
 def make(frame: Frame, call: Call) -> Value:
@@ -46,16 +48,23 @@ def make(frame: Frame, call: Call) -> Value:
     if isinstance(call.callee, Function):
         result = _enter(frame, call, call.callee)
         guess = _by_name(call)
-        return guess if guess is not None and not lasts(result) else result
+        return guess if guess is not None and not lasts(result) else result or _passed_on(call)
     if isinstance(call.callee, Class):
         return _construct(frame, call, call.callee)
     if isinstance(call.callee, Instance):
         return _call_instance(frame, call, call.callee)
     if collective := collectives.of_object(frame, call):
         collectives.emit(frame, call, collective)
-    elif _MAY_COMMUNICATE.search(call.name) and not _dotted(call).startswith("torch."):
+    elif frame.sees_all and _may_communicate(call):
         frame.emit(call.node, "maybe", call.name)
     return wrappers.result_of(frame, call) or _builtin(frame, call) or _by_name(call) or _passed_on(call)
+
+
+def _may_communicate(call: Call) -> bool:
+    """By its name, or because it is handed a function of the project to call."""
+    if any(isinstance(value, Function) for value in (*call.positional, *call.keywords.values())):
+        return True
+    return bool(_MAY_COMMUNICATE.search(call.name)) and not _dotted(call).startswith("torch.")
 
 
 def member(frame: Frame, instance: Instance, name: str) -> Value:
@@ -65,6 +74,8 @@ def member(frame: Frame, instance: Instance, name: str) -> Value:
     if method := frame.program.method(instance.of, name):
         decorators = {name_of(decorator) for decorator in method.node.decorator_list}
         if decorators & {"property", "cached_property"}:
+            if not method.module.has_clues(method.node) and len(method.node.body) > 1:
+                return None
             result = frame.program.trace(replace(method, bound_to=instance), {}).result
             return result if lasts(result) else None
         return method if "staticmethod" in decorators else replace(method, bound_to=instance)
@@ -83,12 +94,32 @@ def _dotted(call: Call) -> str:
 
 
 def _enter(frame: Frame, call: Call, function: Function) -> Value:
-    trace = frame.program.trace(function, _bound(function, call))
+    if not _is_worth_following(frame, call, function):
+        devices.note_unseen(frame, call)
+        return None
+    trace = frame.program.trace(function, _bound(function, call), frame.sees_all)
     subject = frame.text_of(call.node.args[0]) if trace.events and call.node.args else ""
     frame.take_in(call.node, trace, subject)
     if isinstance(call.node.func, ast.Attribute) and function.bound_to:
         frame.variables.update(_as_attributes(frame, call.node.func.value, trace.fields))
     return trace.result
+
+
+def _is_worth_following(frame: Frame, call: Call, function: Function) -> bool:
+    if frame.sees_all or function.module.has_clues(function.node):
+        return True
+    # A short function that returns something may be another name for a rank test.
+    body = function.node.body
+    is_helper = isinstance(body[-1], ast.Return) and body[-1].lineno - body[0].lineno < _HELPER_LINES
+    return (is_helper and not call.positional) or any(
+        map(_matters, (*call.positional, *call.keywords.values(), function.bound_to))
+    )
+
+
+def _matters(value: Value) -> bool:
+    if isinstance(value, Instance):
+        return any(kind_of(field) in _MODELS for _, field in value.fields)
+    return varies(value) or kind_of(value) in _MODELS
 
 
 def _as_attributes(frame: Frame, owner: ast.expr, fields: tuple[tuple[str, Value], ...]) -> dict[str, Value]:
@@ -119,10 +150,9 @@ def _worth_passing(value: Value) -> Value:
 
 def _construct(frame: Frame, call: Call, of: Class) -> Value:
     fields: tuple[tuple[str, Value], ...] = ()
-    matters = frame.guards or any(map(lasts, (*call.positional, *call.keywords.values())))
-    if (start := frame.program.method(of, "__init__")) and (matters or start.module.has_clues(start.node)):
+    if (start := frame.program.method(of, "__init__")) and _is_worth_following(frame, call, start):
         start = replace(start, bound_to=Instance(of))
-        trace = frame.program.trace(start, _bound(start, call))
+        trace = frame.program.trace(start, _bound(start, call), frame.sees_all)
         frame.take_in(call.node, trace, "")
         fields = trace.fields
     elif not start:
@@ -138,9 +168,7 @@ def _is_deep(instance: Instance) -> bool:
 
 def _call_instance(frame: Frame, call: Call, instance: Instance) -> Value:
     method = frame.program.method(instance.of, "__call__") or frame.program.method(instance.of, "forward")
-    if method and (frame.guards or method.module.has_clues(method.node)):
-        return _enter(frame, call, replace(method, bound_to=instance)) or _passed_on(call)
-    return _passed_on(call)
+    return (method and _enter(frame, call, replace(method, bound_to=instance))) or _passed_on(call)
 
 
 def _builtin(frame: Frame, call: Call) -> Value:
@@ -191,6 +219,8 @@ def _spawn(frame: Frame, call: Call) -> None:
 
 
 def _by_name(call: Call) -> Value:
+    if call.name in ("get_global_rank", "get_group_rank") and len(call.positional) + len(call.keywords) == 2:
+        return RANK_IN_GROUP if varies(call.argument(1)) else ALIKE
     guess = call.callee if isinstance(call.callee, Each | Truth) else meaning(call.name)
     if isinstance(guess, Thing):
         return guess if call.name.startswith("get_") else None

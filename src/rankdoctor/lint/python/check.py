@@ -93,7 +93,7 @@ def _is_half_of_a_pair(one: Imbalance, found: Sequence[Imbalance]) -> bool:
 
 
 def _global_rank_as_device(module: Module, uses: dict[Site, bool]) -> Iterator[Finding]:
-    if not uses or any(_ONE_NODE.search(text.content) for text in {module.text, *(site.text for site in uses)}):
+    if not uses or any(_is_for_one_node(text.content) for text in {module.text, *(site.text for site in uses)}):
         return
     always = any(uses.values())
     yield Finding(
@@ -104,6 +104,10 @@ def _global_rank_as_device(module: Module, uses: dict[Site, bool]) -> Iterator[F
         'Use the local rank: `int(os.environ["LOCAL_RANK"])`.',
         locations=tuple(site.text.at(site.line, "and here" * bool(index)) for index, site in enumerate(list(uses)[:4])),
     )
+
+
+def _is_for_one_node(source: str) -> bool:
+    return bool(_ONE_NODE.search(source)) or ("spawn(" in source and "node" not in source.lower())
 
 
 def _no_device(module: Module, traces: Sequence[Trace]) -> Iterator[Finding]:

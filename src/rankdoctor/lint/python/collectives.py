@@ -84,6 +84,7 @@ def emit(frame: Frame, call: Call, collective: Collective) -> None:
         return
     root = given.get("src", given.get("dst"))
     is_clear = isinstance(root, Each) and not (root.varies and (root.guessed or masks.parts_ranks(frame.live)))
+    is_default = constant_in(given["group"]) is None if "group" in given else True
     is_torch = collective in library.TORCH.values() and isinstance(call.callee, Imported)
     frame.emit(
         call.node,
@@ -94,7 +95,7 @@ def emit(frame: Frame, call: Call, collective: Collective) -> None:
         root=root.values if isinstance(root, Each) and is_clear and not root.is_size else None,
         reduction=_reduction(given) if "op" in collective.parameters else "",
         only_if=collective.only_if,
-        needs_device=is_torch and collective.op.endswith("_object") and "device" not in given,
+        needs_device=is_torch and collective.op.endswith("_object") and "device" not in given and is_default,
     )
 
 

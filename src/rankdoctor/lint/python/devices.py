@@ -18,9 +18,10 @@ _ON_SECOND_NODE = masks.on_ranks(masks.RANKS[masks.PER_NODE :])
 
 def note_call(frame: Frame, call: Call) -> None:
     dotted = call.callee.dotted if isinstance(call.callee, Imported) else ""
-    is_unseen = dotted and not dotted.startswith("torch.") and _MAY_SELECT.search(call.name)
-    if is_unseen or _SELECTING.search(dotted):
+    if dotted and _SELECTING.search(dotted):
         frame.emit(call.node, "select", call.name)
+    elif dotted and not dotted.startswith("torch."):
+        note_unseen(frame, call)
     if isinstance(call.callee, Function):
         return
     if call.name == "format":
@@ -37,6 +38,12 @@ def note_call(frame: Frame, call: Call) -> None:
         for name in ("device", "device_id", "device_ids", "output_device"):
             value = call.keywords.get(name)
             _note(frame, call.node, value.items[0] if isinstance(value, Several) and value.items else value)
+
+
+def note_unseen(frame: Frame, call: Call) -> None:
+    """For a call that is not followed."""
+    if _MAY_SELECT.search(call.name):
+        frame.emit(call.node, "select", call.name)
 
 
 def note_text(frame: Frame, node: ast.expr, before: object, value: Value) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rankdoctor.lint.python import calls, devices, masks, operators
 from rankdoctor.lint.python.frame import Call, Frame
-from rankdoctor.lint.python.names import IS_MAIN, meaning
+from rankdoctor.lint.python.names import GLOBAL_RANK, IS_MAIN, SOME_RANK, meaning
 from rankdoctor.lint.python.trace import Guard
 from rankdoctor.lint.python.values import (
     ALIKE,
@@ -25,6 +25,7 @@ from rankdoctor.lint.python.values import (
     kind_of,
     known_truth,
     merged,
+    varies,
 )
 from rankdoctor.readers.source import name_of
 
@@ -61,8 +62,14 @@ def dotted(node: ast.expr) -> str:
 def _name(frame: Frame, node: ast.Name) -> Value:
     value = frame.lookup(node.id)
     if value is None:
-        return meaning(node.id)
-    return meaning(node.id) or value if isinstance(value, Imported) and node.id.isupper() else value
+        guess = meaning(node.id)
+        return SOME_RANK if guess is GLOBAL_RANK else guess
+    return _imported(node.id, value) if isinstance(value, Imported) else value
+
+
+def _imported(name: str, value: Imported) -> Value:
+    """Another file's `RANK` is usually set after it was imported, so its name says more than its definition."""
+    return meaning(name) if name.isupper() and varies(meaning(name)) else value
 
 
 def _attribute(frame: Frame, node: ast.Attribute) -> Value:
@@ -77,7 +84,7 @@ def attribute_of(frame: Frame, node: ast.Attribute, owner: Value) -> Value:
         full = Imported(f"{owner.dotted}.{name}", owner.folder)
         if full.dotted.endswith(_WORLD):
             return Thing("world")
-        return meaning(name) or full if name.isupper() else full
+        return _imported(name, full)
     if isinstance(owner, Class):
         return frame.program.method(owner, name)
     if isinstance(owner, Instance) and (member := calls.member(frame, owner, name)) is not None:
@@ -85,7 +92,7 @@ def attribute_of(frame: Frame, node: ast.Attribute, owner: Value) -> Value:
     if kind_of(owner) == "output":
         return None if name in ("data", "shape") else owner
     if name == "module" and isinstance(owner, Thing):
-        return Thing("module", owner.buffers)
+        return Thing("module", owner.buffers, unwrapped=True)
     if name in ("should_save", "should_log") and name_of(node.value) in _TRAINING_ARGUMENTS:
         return IS_MAIN
     return meaning(name)

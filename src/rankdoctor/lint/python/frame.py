@@ -56,11 +56,17 @@ class Frame:
     """Operations that do not communicate here, as a backward under `no_sync`."""
     doubts: int = 0
     """How many tests so far may or may not part the ranks."""
+    thorough: bool = False
+    """Only some ranks may be here, so every call is followed, not just those into functions with clues."""
     passes: int = 0
     is_whole: bool = True
 
     def __post_init__(self) -> None:
         self._own = self.variables
+
+    @property
+    def sees_all(self) -> bool:
+        return self.thorough or (bool(self.guards) and masks.parts_ranks(self.live))
 
     def closure(self) -> Mapping[str, Value]:
         """What a function that is defined here sees, including names that are bound later."""
@@ -92,7 +98,11 @@ class Frame:
         events = trace.events
         if len(events) > _MOST_FROM_ONE_CALL and not any(event.guards for event in events):
             events = events[:_MOST_FROM_ONE_CALL]
+        selected = False
         for event in events:
+            if event.op == "select" and selected:
+                continue
+            selected |= event.op == "select"
             if (mask := event.mask & self.live & ~self.closed) and event.op not in self.muted:
                 path, guards = (self.site(node), *event.path), (*self.guards, *event.guards)
                 self._keep(replace(event, mask=mask, path=path, guards=guards, subject=f"{subject} {event.subject}"))
@@ -120,5 +130,6 @@ class Frame:
     def _keep(self, event: Event) -> None:
         if len(self.events) < MOST_EVENTS:
             self.events.append(event)
+            self.thorough |= bool(event.guards) and event.op not in ("maybe", "select")
         else:
             self.is_whole = False

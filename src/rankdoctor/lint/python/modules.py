@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import ast
+import bisect
 import os
 import re
 import tokenize
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from rankdoctor.lint.python.names import CLUES
+from rankdoctor.lint.python.clues import clue_lines
 from rankdoctor.lint.python.values import Class, Function, Imported, Value
 from rankdoctor.lint.text import Text, Unreadable
-from rankdoctor.readers.source import arms_of, parse_quietly
+from rankdoctor.readers.source import arms_of, name_of, parse_quietly
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _INSTALLED = ("site-packages", "dist-packages")
@@ -35,6 +36,7 @@ class Module:
             raise Unreadable("is nested too deeply for Python's parser") from error
         self.traces: dict[object, object] = {}
         """The program's memory for this file, which is freed with it."""
+        self._methods: dict[ast.ClassDef, dict[str, ast.FunctionDef | ast.AsyncFunctionDef]] = {}
         self._storing: dict[ast.ClassDef, dict[str, list[ast.FunctionDef | ast.AsyncFunctionDef]]] = {}
         self.variables: dict[str, Value] | None = None
         """The globals, once the top level is being followed."""
@@ -45,7 +47,7 @@ class Module:
         found: dict[str, Value] = {}
         for node in statements_in(self.tree.body):
             if isinstance(node, FUNCTIONS):
-                if not any("overload" in ast.dump(decorator) for decorator in node.decorator_list):
+                if not _is_overload(node):
                     found.setdefault(node.name, Function(self, node))
             elif isinstance(node, ast.ClassDef):
                 found.setdefault(node.name, Class(self, node))
@@ -71,22 +73,41 @@ class Module:
             else:
                 yield alias.asname or alias.name, Imported(f"{node.module or ''}.{alias.name}".lstrip("."), folder)
 
+    def methods(self, owner: ast.ClassDef) -> dict[str, ast.FunctionDef | ast.AsyncFunctionDef]:
+        """A property's getter comes before its setter, and a function after its overloads."""
+        if owner not in self._methods:
+            nodes = [node for node in reversed(owner.body) if isinstance(node, FUNCTIONS) and not _is_overload(node)]
+            self._methods[owner] = {node.name: node for node in nodes}
+        return self._methods[owner]
+
     def storing(self, owner: ast.ClassDef) -> dict[str, list[ast.FunctionDef | ast.AsyncFunctionDef]]:
         """For each attribute of `self`, the methods with clues that assign it."""
         if owner not in self._storing:
             found = self._storing[owner] = {}
-            for node in owner.body if self.has_clues() else ():
-                if isinstance(node, FUNCTIONS) and self.has_clues(node):
+            has_metrics = "torchmetrics" in self.text.content
+            for node in owner.body:
+                if isinstance(node, FUNCTIONS) and (self.has_clues(node) or (has_metrics and node.name == "__init__")):
                     for name in set(_STORE.findall(self.source_of(node))):
                         found.setdefault(name, []).append(node)
         return self._storing[owner]
 
-    def has_clues(self, node: ast.stmt | None = None) -> bool:
-        return _has_clues(self.source_of(node)) if node else self._has_clues
+    def has_clues(self, node: ast.FunctionDef | ast.AsyncFunctionDef | None = None) -> bool:
+        if node is None or not self._clues:
+            return bool(self._clues)
+        index = bisect.bisect_left(self._clues, (node.decorator_list or [node])[0].lineno)
+        return index < len(self._clues) and self._clues[index] <= (node.end_lineno or 0)
 
     @cached_property
-    def _has_clues(self) -> bool:
-        return _has_clues(self.text.content)
+    def _clues(self) -> list[int]:
+        return clue_lines(self.text.content)
+
+    @cached_property
+    def stars(self) -> list[Imported]:
+        return [value for name, value in self.definitions.items() if name[0] == "*" and isinstance(value, Imported)]
+
+    @cached_property
+    def sets_globals(self) -> bool:
+        return bool(re.search(r"global [A-Z_]", self.text.content))
 
     def source_of(self, node: ast.stmt) -> str:
         first = min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
@@ -104,16 +125,15 @@ class Module:
         return tuple(dict.fromkeys([folder, *above, os.getcwd(), os.path.abspath("src")]))
 
 
+def _is_overload(node: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    return any(name_of(decorator) == "overload" for decorator in node.decorator_list)
+
+
 def _targets(node: ast.stmt) -> Iterator[ast.expr]:
     if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             parts = target.elts if isinstance(target, ast.Tuple) else [target]
             yield from (part for part in parts if isinstance(part, ast.Name | ast.Attribute))
-
-
-def _has_clues(source: str) -> bool:
-    lowered = source.lower()
-    return any(clue in lowered for clue in CLUES)
 
 
 def statements_in(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:

@@ -48,12 +48,6 @@ _BY_GROUP = {f"n{index}": value for index, value in enumerate(_MEANINGS.values()
 _ONLY = re.compile(rf"(rank_?(zero|0)|{_MAIN}(_process|_rank)?)_only$|(^|_)(on|only)_(local_)?({_MAIN}|rank_?(zero|0))")
 _FIRST = re.compile(rf"(zero|rank_?0|{_MAIN}(_process|_rank)?)_first$")
 
-CLUES = (
-    "rank", "procid", "localid", "_process", "process_", "is_main", "master", "primary", "chief", "leader", "_zero",
-    "should_save", "should_log", "distributed", "accelerator", "fabric", "fsdp", "ddp", "deepspeed", "metrics",
-)  # fmt: skip
-"""Lower-case text of which a function needs one to be worth following on its own."""
-
 
 @functools.lru_cache(maxsize=1 << 16)
 def meaning(name: str) -> Value:

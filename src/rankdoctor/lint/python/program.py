@@ -9,7 +9,7 @@ from typing import cast
 
 from rankdoctor.lint.python import statements
 from rankdoctor.lint.python.frame import Frame
-from rankdoctor.lint.python.modules import FUNCTIONS, Module
+from rankdoctor.lint.python.modules import Module
 from rankdoctor.lint.python.trace import Site, Trace
 from rankdoctor.lint.python.values import (
     Class,
@@ -27,6 +27,7 @@ MOST_CALL_DEPTH = 10
 _MOST_VARIANTS = 16
 """How many sets of arguments one function is followed with."""
 _MOST_HOPS = 8
+_MOST_KEPT_CHARACTERS = 4 << 20
 _LIBRARIES = frozenset({"torch", "numpy", "accelerate", "transformers", "lightning", "deepspeed"})
 
 
@@ -35,14 +36,22 @@ class Program:
         """`names` gives, by real path, what the user called each file."""
         self._names = names
         self._modules: dict[str, Module | None] = {}
+        self._recent: dict[str, Module] = {}
+        self._recent_size = 0
         self._depth = 0
         self.global_ranks_as_devices: dict[Site, bool] = {}
         """With whether the line runs whatever the settings."""
 
     def open(self, path: str) -> Module:
-        """A file that is only checked, and never imported by another, is not kept."""
+        """The latest files are kept, so that one which is both checked and imported is parsed once."""
         path = os.path.realpath(path)
-        return self._modules.get(path) or Module(path, self._names.get(path) or os.path.relpath(path))
+        module = self._modules.get(path) or self._recent.get(path)
+        if module is None:
+            self._recent[path] = module = Module(path, self._names.get(path) or os.path.relpath(path))
+            self._recent_size += len(module.text.content)
+            while self._recent_size > _MOST_KEPT_CHARACTERS:
+                self._recent_size -= len(self._recent.pop(next(iter(self._recent))).text.content)
+        return module
 
     def top_level(self, module: Module) -> Trace:
         if module.variables is None:
@@ -52,19 +61,20 @@ class Program:
             module.traces[None] = statements.follow(frame, module.tree.body)
         return cast(Trace, module.traces[None])
 
-    def trace(self, function: Function, arguments: Mapping[str, Value]) -> Trace:
+    def trace(self, function: Function, arguments: Mapping[str, Value], thorough: bool = False) -> Trace:
         variants = cast(dict[object, Trace | None], function.module.traces.setdefault(function.node, {}))
-        key = (function.bound_to, *arguments.items())
+        key = (thorough, function.bound_to, *arguments.items())
         if key in variants:
             return variants[key] or Trace()
         if self._depth >= MOST_CALL_DEPTH or None in variants.values():
             return Trace()
         if len(variants) >= _MOST_VARIANTS and arguments:
-            return self.trace(replace(function, bound_to=function.owner and Instance(function.owner)), {})
+            return self.trace(replace(function, bound_to=function.owner and Instance(function.owner)), {}, thorough)
         variants[key] = None
         self._depth += 1
         try:
-            variants[key] = trace = statements.follow_function(Frame(self, function.module, function), arguments)
+            frame = Frame(self, function.module, function, thorough=thorough)
+            variants[key] = trace = statements.follow_function(frame, arguments)
         except BaseException:
             del variants[key]
             raise
@@ -75,13 +85,8 @@ class Program:
     def global_of(self, module: Module, name: str) -> Value:
         definitions = module.definitions
         if name not in definitions:
-            stars = (
-                (star for key, star in definitions.items() if key[0] == "*")
-                if "import *" in module.text.content
-                else ()
-            )
-            for star in stars:
-                source = self._module_of(module, cast(Imported, star), cast(Imported, star).dotted.split("."))
+            for star in module.stars:
+                source = self._module_of(module, star, star.dotted.split("."))
                 if source and source.definitions.get(name):
                     return source.definitions[name]
             return None
@@ -89,7 +94,7 @@ class Program:
             return definitions[name]
         self.top_level(module)
         value = (module.variables or {}).get(name)
-        is_setting = name.isupper() and isinstance(value, Each) and "global " not in module.text.content
+        is_setting = name.isupper() and isinstance(value, Each) and not module.sets_globals
         return value if lasts(value) or is_setting else None
 
     def resolve(self, module: Module, value: Value) -> Value:
@@ -152,12 +157,10 @@ class Program:
                 found += [one for one in more if one not in found]
         return cast(list[Class | Imported], of.module.traces[key])
 
-    def method(self, of: Class, name: str, skip: int = 0) -> Function | None:
-        for owner in self.lineage(of)[skip:]:
-            if isinstance(owner, Class):
-                for node in owner.node.body:
-                    if isinstance(node, FUNCTIONS) and node.name == name:
-                        return Function(owner.module, node, owner)
+    def method(self, of: Class, name: str) -> Function | None:
+        for owner in self.lineage(of):
+            if isinstance(owner, Class) and (node := owner.module.methods(owner.node).get(name)):
+                return Function(owner.module, node, owner)
         return None
 
     def field(self, of: Class, name: str) -> Value:

@@ -179,9 +179,12 @@ def _loop(frame: Frame, node: ast.For | ast.AsyncFor | ast.While) -> None:
 def _forget_settings(frame: Frame, loop: ast.stmt) -> None:
     """A counter or flag that the loop changes has no one value inside it."""
     plain = [name for name, value in frame.variables.items() if isinstance(value, Each | Truth) and not varies(value)]
-    if plain:
-        stored = stored_in(loop)
-        frame.variables.update({name: ALIKE if meaning(name) else None for name in plain if name in stored})
+    for name in stored_in(loop).intersection(plain) if plain else ():
+        if meaning(name):
+            frame.variables[name] = ALIKE
+        else:
+            true = masks.unknown(name)
+            frame.variables[name] = Truth(true, ~true & masks.unknown(f"{name} is None"))
 
 
 def _flags(frame: Frame) -> set[str]:
@@ -277,7 +280,7 @@ def _define(frame: Frame, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Cla
     elif frame.function:
         function = Function(frame.module, node, closure=frame.closure())
         frame.variables[node.name] = function
-        if frame.module.has_clues(node):
+        if frame.module.has_clues(node) or any(map(varies, frame.variables.values())):
             frame.nested.append(function)
     else:
         frame.variables[node.name] = Function(frame.module, node)

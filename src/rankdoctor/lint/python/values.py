@@ -61,6 +61,8 @@ class Thing:
     kind: Kind
     buffers: bool | None = None
     """Whether a model has buffers for DDP to broadcast."""
+    unwrapped: bool = False
+    """Taken out of its wrapper."""
     sharded: bool = False
     """An Accelerator or Trainer that was given FSDP or DeepSpeed."""
 
@@ -101,6 +103,9 @@ class Function:
 Value: TypeAlias = Each | Truth | FromRank | Alike | Thing | Imported | Several | Class | Instance | Function | None
 
 
+_TRUE, _FALSE, _NONE = Truth(masks.ALL, 0), Truth(0, 0), Truth(0, masks.ALL)
+
+
 def constant(value: object) -> Each:
     return Each((value,) * masks.WORLD)
 
@@ -128,10 +133,12 @@ def kind_of(value: Value) -> str:
 
 def known_truth(value: Value) -> Truth | None:
     if isinstance(value, Each):
+        if not value.varies:
+            return _TRUE if value.values[0] else _NONE if value.values[0] is None else _FALSE
         true = masks.on_ranks(rank for rank in masks.RANKS if value.values[rank])
         return Truth(true, masks.on_ranks(rank for rank in masks.RANKS if value.values[rank] is None))
     if isinstance(value, Thing | Instance | Function | Class):
-        return Truth(masks.ALL, 0)
+        return _TRUE
     return value if isinstance(value, Truth) else None
 
 
@@ -143,10 +150,16 @@ def merged(where: int, one: Value, other: Value, text: str) -> Value:
     if isinstance(one, Several) and isinstance(other, Several) and len(one.items) == len(other.items):
         pairs = enumerate(zip(one.items, other.items, strict=True))
         return Several(tuple(merged(where, a, b, f"{text}[{index}]") for index, (a, b) in pairs))
+    if "world" in (kind_of(one), kind_of(other)):
+        return None
+    for value, wrapped in ((one, other), (other, one)):
+        if isinstance(value, Thing) and value.unwrapped and isinstance(wrapped, Thing):
+            return value  # as in `model.module if hasattr(model, "module") else model`
     # Of a distributed and a single-process way to get a value, the first is the one to follow.
     for value in (one, other):
         if isinstance(value, Thing | Instance) and not (by_rank and any(isinstance(v, Each) for v in (one, other))):
-            return other if kind_of(one) == "module" and isinstance(other, Thing) else value
+            is_bare = kind_of(one) == "module" or isinstance(one, Instance)
+            return other if is_bare and isinstance(other, Thing) else value
         if not by_rank and lasts(value) and not isinstance(value, Truth):
             return value
     if not any(isinstance(value, Each | Truth) for value in (one, other)):

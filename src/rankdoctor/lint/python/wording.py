@@ -22,11 +22,16 @@ _NOTES = {
     "continue": "some ranks skip the rest of the step here",
     "exit": "some ranks exit here",
 }
-_WHAT = {"forward": "the forward of the wrapped `{}`", "backward": "a backward pass, which reduces gradients,"}
+_WHAT = {
+    "forward": "the forward of the wrapped `{}`",
+    "backward": "a backward pass, which reduces gradients,",
+    "wrap": "`{}`, which synchronises the model,",
+}
 _TOGETHER = "Make the decision on every rank, or broadcast it first, so that all ranks leave together."
 _FIXES = {
     "forward": "Run it on every rank. Under DDP one rank can also use the unwrapped model: `model.module`.",
     "new_group": "Call it on every rank and in the same order, including on ranks that are not members.",
+    "backward": "Run it on every rank. To skip a batch, decide together, or multiply the loss by zero.",
     "state_dict": "Collect the state on every rank, and keep only the writing of the file under the rank test.",
 }
 _NAME_WIDTH = 60
@@ -86,7 +91,7 @@ def _said(one: Imbalance, path: tuple[Site, ...]) -> tuple[str, str, str]:
     if other and one.kind == "order":
         summary = f"the ranks call the same collectives in different orders, starting with {what} on {who}"
         return "collective-mismatch", summary, "Make the calls outside the branches, or in the same order in both."
-    summary = f"{what} is reached on {who} only"
+    summary = f"{what} is reached only on {who}"
     if other:
         summary += f", while the others call {_what(other).rstrip(',')}"
     if guard and guard.kind == "exit":
@@ -101,7 +106,7 @@ def _said(one: Imbalance, path: tuple[Site, ...]) -> tuple[str, str, str]:
         return "collective-mismatch", summary, _TOGETHER
     place = {"return": "above the `return`", "decorator": "out of the decorated function"}
     move = place.get(guard.kind if guard else "", "out of the rank test")
-    return "collective-mismatch", summary, _FIXES.get(event.op, f"Call it on every rank: move the collective {move}.")
+    return "collective-mismatch", summary, _FIXES.get(event.op, f"Call it on every rank, or on none: move it {move}.")
 
 
 def _doubt(one: Imbalance) -> str:
@@ -113,4 +118,4 @@ def _doubt(one: Imbalance) -> str:
         return "the test comes out differently between ranks"
     if one.needs_nodes:
         return f"the job has more than one node or more than {masks.PER_NODE} ranks"
-    return "" if one.always else "the conditions around the matching call on the other ranks can differ from these"
+    return "" if one.always else "this happens in a run: it depends on other tests as well"

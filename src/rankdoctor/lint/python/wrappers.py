@@ -38,7 +38,7 @@ def result_of(frame: Frame, call: Call) -> Value:
         return Thing("joined")
     if isinstance(owner, Thing) and owner.kind in ("accelerator", "fabric"):
         if call.name == "unwrap_model":
-            return call.argument(0) if owner.sharded else Thing("module")
+            return call.argument(0) if owner.sharded else Thing("module", unwrapped=True)
         if call.name in ("prepare", "prepare_model", "setup", "setup_module"):
             items = [_prepared(frame, call, index, owner) for index in range(len(call.positional))]
             return items[0] if len(items) == 1 else Several(tuple(items))

@@ -41,7 +41,7 @@ class Case:
         return [self.script.text.at(line) for line in dict.fromkeys(lines)]
 
     def fault(self, cause: str, summary: str, fix: str, *places: Location, sure: bool = True) -> Finding:
-        """The launch itself is the last place, unless it is among `places`. sbatch's own flags can change any of this."""
+        """The launch is added to `places`. Never certain, since sbatch's own flags can change the layout."""
         lines = {(place.file, place.line) for place in places}
         own = [] if (self.script.text.name, self.launch.command.line) in lines else [self.here("launched here")]
         severity, confidence = ("error", "likely") if sure else ("warning", "possible")

@@ -59,10 +59,10 @@ def _rank(case: Case) -> Iterator[Finding]:
     elif case.has_launcher and rank and rank.startswith("$"):
         summary = f"srun starts no shell, so the launcher gets the text `{rank}` as its node rank"
         yield case.fault("launcher-argument", summary, _OWN_RANK, case.here())
-    elif case.has_launcher and "--standalone" not in launch.flags and not launch.command.context.conditional:
-        if number(rank) is not None or (rank is None and launch.is_complete):
-            summary = f"srun gives every node the same node rank, {rank or 0}"
-            fix = "Pass `$SLURM_NODEID` as the rank, inside `srun bash -c '...'` so that each task expands it."
+    elif case.has_launcher and (number(rank) is not None or (rank is None and launch.is_complete)):
+        summary = f"srun gives every node the same node rank, {rank or 0}"
+        fix = "Pass `$SLURM_NODEID` as the rank, inside `srun bash -c '...'` so that each task expands it."
+        if "--standalone" not in launch.flags:
             yield case.fault("world-size-mismatch", summary, fix, case.here())
 
 
@@ -76,7 +76,7 @@ def _master(case: Case) -> Iterator[Finding]:
         yield case.fault("master-unreachable", summary, f"Drop --standalone. {_SAME_MASTER}", case.here())
     elif master is None:
         if case.has_launcher and launch.is_complete and not _shares_a_machine(case):
-            summary = "the launcher is given no master, so each node looks for one on itself; it ignores MASTER_ADDR"
+            summary = "the launcher is given no master and ignores MASTER_ADDR, so each node looks for one on itself"
             fix = "Pass the first node's address with --master-addr, --rdzv-endpoint or --main_process_ip."
             yield case.fault("master-unreachable", summary, fix, case.here(), sure=case.is_on_every_node)
     elif is_hole(master):
@@ -107,10 +107,9 @@ def _computed(case: Case, hole: Hole) -> Iterator[tuple[str, str, bool]]:
         summary = "the master is cut out of SLURM's node list as text, which fails on lists such as `gpu-a[1,3-4]`"
         yield "hostname-resolution", summary, not hole.mentions(r"\\\[|\[\[|'\['|\[\]")
     elif re.search(_OWN_NAME, hole.source) and (hole.on_task or not case.script.is_batch):
-        is_for_all = hole.on_task or not is_known(case.launch.settings.get("rank", ""))
         is_first = case.launch.settings.get("rank", "0") == "0" or case.launch.srun is not None
-        if hole.on_task or (not _shares_a_machine(case) and not is_first):
-            yield "master-unreachable", "each node takes its own name for the master's", is_for_all or not is_first
+        if hole.on_task or not (is_first or _shares_a_machine(case)):
+            yield "master-unreachable", "each node takes its own name for the master's", True
 
 
 def _written(case: Case, master: str) -> Iterator[tuple[str, str, bool]]:
