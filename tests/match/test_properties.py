@@ -24,8 +24,8 @@ def test_one_fault_is_found_and_names_its_rank_or_none(fault):
         run = simulate(seed, fault)
         program, finding = run.program, diagnose(weigh(run.scene(), 10))[0]
         assert finding.ranks in ((program.culprit,), ()), seed
-        # Whom a rooted call needs depends on the backend's algorithm, so a cycle through one may stay a warning.
-        assert finding.severity == "error" or any(call.op in ROOTED for call in run.unfinished()), seed
+        # A backend may let a rooted call or a send finish early, so a cycle through one can stay a warning.
+        assert finding.severity == "error" or any(call.op in (*ROOTED, "send") for call in run.unfinished()), seed
         # Two ranks that disagree are a tie, and a call too many or too few can end in a cycle.
         if fault in ("operation", "argument", "swap") and len(program.groups[program.group]) > 2:
             assert finding.ranks, seed
