@@ -187,6 +187,17 @@ def groups_come_and_go(rank, size):
     return value
 
 
+def a_backend_written_in_python(rank, size):
+    class Nowhere(dist.ProcessGroup):
+        def getBackendName(self):
+            return "nowhere"
+
+    dist.Backend.register_backend("nowhere", lambda _store, rank, size, _timeout: Nowhere(rank, size), devices=["cpu"])
+    value = ones(1) * dist.new_group(backend="nowhere").size()
+    dist.all_reduce(value)
+    return value
+
+
 def many_calls(rank, size):
     """More than a ring holds."""
     value = ones(1)

@@ -43,7 +43,8 @@ class Group:
                 by_device[device.type] = by_backend[name]
         self.channels = list(by_backend.values())
         self.on_cpu, self.on_cuda = by_device.get("cpu"), by_device.get("cuda")
-        self.only = self.channels[0] if len(self.channels) == 1 else None
+        has_other_backend = len(by_device) < len(process_group._device_types)
+        self.only = self.channels[0] if len(self.channels) == 1 and not has_other_backend else None
 
     def channel_for(self, tensor: Any) -> Channel | None:
         return self.only or (self.on_cuda if tensor is not None and tensor.is_cuda else self.on_cpu)
@@ -215,7 +216,8 @@ def _announce(op: str, identity: dict[str, Any], blocks: bool) -> dict[str, Any]
 
 
 def _follow(process_group: Any, identity: dict[str, Any]) -> Group:
-    group = groups[id(process_group)] = groups[process_group.group_name] = Group(process_group, identity)
+    name = _c10d._world.pg_names[process_group]  # a group written in Python does not know its own
+    group = groups[id(process_group)] = groups[name] = Group(process_group, identity)
     return group
 
 

@@ -1,0 +1,109 @@
+"""One run of a suite, with the guard or without it, and what its log says of each test."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+_MARK = "@@ "
+_KEEP_JOURNAL = 'ln "$RANKDOCTOR_RECORDS/journal" "$TMPDIR" && exec "$@"'
+
+
+@dataclass
+class Result:
+    began: int = 0
+    ended: int = 0
+    outcome: str = "unfinished"
+    ranks: int = 0
+    """How many the guard saw."""
+    alarms: list[str] = field(default_factory=list)
+
+
+class Run:
+    def __init__(self, suite, folder, guarded):
+        self.suite, self.folder, self.log = suite, folder, folder / "log"
+        self.was_cut_short = False
+        folder.mkdir(parents=True)
+        self._temporary = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # short enough for a socket's name
+        temporary = self._temporary.name
+        Path(temporary, "barrier").mkdir()
+        environment = {
+            **os.environ,
+            **dict.fromkeys(("TMPDIR", "TEMP_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), temporary),
+            **dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS", "PYTHONUNBUFFERED"), "1"),
+            **({} if suite.gpu else {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "1"}),
+            **({"BACKEND": "gloo", "WORLD_SIZE": "3"} if suite.file.stem == "test_distributed_spawn" else {}),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONHASHSEED": "0",
+        }
+        watch = [sys.executable, "-m", "rankdoctor", "watch", "--", "sh", "-c", _KEEP_JOURNAL, "sh"] * guarded
+        with self.log.open("a") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self._process = subprocess.Popen([*watch, *suite.command()], cwd=folder, env=environment, **streams)
+
+    def wait(self, deadline):
+        try:
+            self._process.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            self.was_cut_short = True
+            root = psutil.Process(self._process.pid)
+            for process in (root, *root.children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            self._process.wait()
+
+    def results(self):
+        lines = self.log.read_text(errors="replace").splitlines()
+        journal = Path(self._temporary.name, "journal")
+        events = [json.loads(line) for line in journal.read_text().split("\n")[:-1] if line] if journal.exists() else []
+        results = self._program(lines) if self.suite.is_program else self._tests(lines)
+        for result in results.values():
+            since = 0 if self.suite.ranks else result.began
+            during = [event for event in events if since <= event["at"] <= (result.ended or event["at"])]
+            result.ranks = len({event["process"] for event in during if event["kind"] == "claim"})
+            result.alarms += [f"off: {event['reason']}" for event in during if event["kind"] == "off"][:1]
+        self._add_alarms(lines, results)
+        self._temporary.cleanup()
+        return results
+
+    def _program(self, lines):
+        printed = sorted(line for line in lines if line.startswith("result "))
+        outcome = "; ".join(["failed" if self._process.returncode else "passed", *printed])
+        return {self.suite.file.stem: Result(outcome="unfinished" if self.was_cut_short else outcome)}
+
+    def _tests(self, lines):
+        results = {}
+        for mark in filter(None, map(_mark_in, lines)):
+            if "begins" in mark:
+                results[mark["begins"]] = Result(mark["at"], outcome="unfinished" if self.was_cut_short else "crashed")
+            else:
+                results[mark["ends"]].ended, results[mark["ends"]].outcome = mark["at"], mark["outcome"]
+        return results
+
+    def _add_alarms(self, lines, results):
+        """Whatever the watcher says belongs to the latest test with ranks, or to the one before for a `restart`."""
+        begun = list(results.values()) if self.suite.is_program else []
+        said = set()
+        for line in lines:
+            if (mark := _mark_in(line)) and "begins" in mark and results[mark["begins"]].ranks:
+                begun.append(results[mark["begins"]])
+            elif "rankdoctor: " in line and begun:
+                is_earlier = "before a restart" in line and len(begun) > 1
+                if not (line in said and is_earlier and begun[-1] is _last_with_ranks(results)):
+                    begun[-1 - is_earlier].alarms.append(line)
+                said.add(line)
+
+
+def _last_with_ranks(results):
+    return [result for result in results.values() if result.ranks][-1]
+
+
+def _mark_in(line):
+    return json.loads(line.removeprefix(_MARK)) if line.startswith(_MARK + "{") else None
