@@ -1,6 +1,7 @@
 """Reads an Accelerate config without Accelerate, and makes the checks of `run --config` that need no machine."""
 
 import re
+import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -56,7 +57,7 @@ def read_config(text: Text) -> Config | None:
         values = yaml.safe_load(text.content.expandtabs() if text.name.endswith(".json") else text.content)
     except yaml.MarkedYAMLError as error:
         raise Unreadable(
-            f"is not valid YAML: {error.problem}", error.problem_mark and error.problem_mark.line + 1
+            f"is not valid YAML: {error.problem}", error.problem_mark.line + 1 if error.problem_mark else None
         ) from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise Unreadable(f"is not valid YAML: {error}") from error
@@ -78,8 +79,8 @@ def check_config(config: Config, has_command_line: bool) -> Iterator[Finding]:
         return
     numbers = {key: values[key] for key in _NUMBERS if values.get(key) is not None}
     for key, value in numbers.items():
-        if not re.fullmatch(r"-?\d{1,12}", str(value)):
-            summary = f"{key} is `{str(value)[:40]}`, not a whole number; Accelerate expands no variables in a config"
+        if not re.fullmatch(r"-?\d{1,12}", config.shown(key) or ""):
+            summary = f"{key} is {reprlib.repr(value)}, not a whole number; Accelerate expands no variables in a config"
             fix = f"Write a number, or pass `--{key}` on the command line."
             yield from () if has_command_line else [_finding(config, key, "launcher-argument", summary, fix)]
             return
@@ -92,7 +93,7 @@ def check_config(config: Config, has_command_line: bool) -> Iterator[Finding]:
         "single" if is_single else "torchrun",
         kind,
         main_process_ip=address or ("pdsh" if config.reaches_out else None),
-        rdzv_backend=str(values.get("rdzv_backend", "static")),
+        rdzv_backend=config.shown("rdzv_backend") or "static",
         master="loopback" if address and is_loopback(address) else None,
         **{"num_processes": max(machines, 1), **{key: int(value) for key, value in numbers.items()}},  # type: ignore[arg-type]
     )

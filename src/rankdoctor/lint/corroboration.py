@@ -43,12 +43,14 @@ def in_the_light_of_scripts(report: Explanation, scripts: Sequence[str]) -> Expl
 
 
 def _agrees(seen: Finding, static: Finding, all_seen: Sequence[Finding]) -> bool:
-    """The same cause, and nothing in the logs that points at other ranks."""
+    """The same cause, and nothing in the logs that points at other ranks or other lines."""
     if seen.cause != static.cause or seen.severity == "note":
         return False
+    if {_line(place) for place in seen.locations} & {_line(place) for place in static.locations}:
+        return True
+    shows_both_sides = len({place.ranks for place in seen.locations}) > 1
     named = seen.ranks or next((one.ranks for one in all_seen if one.ranks), ())
-    on_its_lines = {_line(place) for place in seen.locations} & {_line(place) for place in static.locations}
-    return bool(on_its_lines) or not (named and static.ranks) or bool(set(named) & set(static.ranks))
+    return not shows_both_sides and (not (named and static.ranks) or bool(set(named) & set(static.ranks)))
 
 
 def _line(place: Location) -> tuple[str, int]:

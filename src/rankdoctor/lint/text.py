@@ -39,12 +39,14 @@ class Text:
         return Location(self.name, line, (), shorten(self.code(line), _LONGEST_CODE), note)
 
     def silences(self, line: int, cause: str) -> bool:
-        """By a comment on the line, alone above it or above the command that it continues, or for the whole file."""
-        first = line
+        """By a comment at the end of the line, alone above it, or for the whole file. Backslashes join lines."""
+        first = last = line
+        while self.code(last).endswith("\\"):
+            last += 1
         while self.code(first - 1).endswith("\\"):
             first -= 1
         above = [self.code(first - 1)] if self.code(first - 1).startswith("#") else []
-        near = [match for code in (self.code(line), *above) for match in _SILENCER.finditer(code)]
+        near = [match for code in (self.code(last), *above) for match in _SILENCER.finditer(code)]
         whole = [match for match in _SILENCER.finditer(self.content) if match[1]]
         return any(match[2] is None or cause in re.split(r"[\s,]+", match[2]) for match in (*near, *whole))
 

@@ -109,7 +109,8 @@ def _differences(
     lone_ours, lone_theirs = _unanswered(only_ours, only_theirs)
     for lone, others, rest in ((lone_ours, lone_theirs, only_theirs), (lone_theirs, lone_ours, only_ours)):
         if not any(event.op == "maybe" for event in rest):
-            yield from (("alone", event, others[0] if others else None) for event in lone)
+            for event in lone:
+                yield "alone", event, next((other for other in others if _are_arms(event, other)), None)
     if lone_ours or lone_theirs or any(event.op == "maybe" for event in (*only_ours, *only_theirs)):
         return
     pairs = list(zip(*([event for event in side if event.op != "maybe"] for side in (ours, theirs)), strict=True))
@@ -124,14 +125,18 @@ def _differences(
             yield "root", one, other
 
 
+def _are_arms(one: Event, other: Event) -> bool:
+    return bool({guard.site for guard in one.guards} & {guard.site for guard in other.guards})
+
+
 def _unanswered(ours: list[Event], theirs: list[Event]) -> tuple[list[Event], list[Event]]:
     """Pair like with like, the two arms of one test first and then the nearest, and return what is left."""
 
     def distance(pair: tuple[Event, Event]) -> tuple[bool, bool, bool, int]:
         one, other = pair
-        apart = not {guard.site for guard in one.guards} & {guard.site for guard in other.guards}
         gap = one.path[0].line - other.path[0].line
-        return apart, one.subject != other.subject, gap < 0, abs(gap)  # in rank-0-first, the others wait earlier
+        # In rank-0-first, the other ranks have their barrier on an earlier line.
+        return not _are_arms(one, other), one.subject != other.subject, gap < 0, abs(gap)
 
     left = {event for event in (*ours, *theirs) if event.op != "maybe"}
     for pair in sorted(((one, other) for one in ours for other in theirs if one.op == other.op), key=distance):

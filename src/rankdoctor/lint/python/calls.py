@@ -10,6 +10,7 @@ from rankdoctor.lint.python.names import GLOBAL_RANK, LOCAL_RANK, RANK_IN_GROUP,
 from rankdoctor.lint.python.trace import Guard
 from rankdoctor.lint.python.values import (
     ALIKE,
+    Alike,
     Class,
     Each,
     Function,
@@ -37,10 +38,12 @@ _HELPER_LINES = 3
 
 
 def make(frame: Frame, call: Call) -> Value:
-    if manager := goes_first(call.name):
-        return manager
     if isinstance(call.callee, Imported) and not collectives.of_library(call):
         call.callee = frame.program.resolve(frame.module, call.callee)
+    # A project's own such manager is often switched off by passing it -1 for the rank.
+    is_told = isinstance(call.callee, Function) and call.positional and not any(map(varies, call.positional))
+    if (manager := goes_first(call.name)) and not is_told:
+        return manager
     devices.note_call(frame, call)
     if collective := collectives.of_library(call):
         collectives.emit(frame, call, collective)
@@ -142,7 +145,7 @@ def _worth_passing(value: Value) -> Value:
     """Each distinct set of arguments costs one more pass over the function."""
     if isinstance(value, Each):
         first = value.values[0]
-        return value if value.varies or value.is_size or first in (None, 0, 1, "nccl", "gloo") else ALIKE
+        return value if value.varies or value.is_size or first in (None, -1, 0, 1, "nccl", "gloo") else ALIKE
     if isinstance(value, Truth):
         return value if varies(value) or value.true in (0, masks.ALL) else None
     return None if isinstance(value, Several) else value
@@ -174,7 +177,7 @@ def _call_instance(frame: Frame, call: Call, instance: Instance) -> Value:
 def _builtin(frame: Frame, call: Call) -> Value:
     name, first = _dotted(call), call.argument(0)
     if name in _CASTS and len(call.positional) == 1:
-        return first if isinstance(first, Truth) else operators.apply(_CASTS[name], first)
+        return first if isinstance(first, Truth | Alike) else operators.apply(_CASTS[name], first)
     if name in ("os.getenv", "os.environ.get") and isinstance(key := constant_in(first), str):
         return environment(key)
     if name == "getattr" and isinstance(key := constant_in(call.argument(1)), str):
@@ -236,6 +239,8 @@ def _by_name(call: Call) -> Value:
 
 def _passed_on(call: Call) -> Value:
     """What is computed from a model's output still leads back to that model."""
+    if call.owner is ALIKE and call.name == "item":
+        return ALIKE
     if call.name not in _DETACHING:
         for value in (call.owner, *call.positional, *call.keywords.values()):
             if kind_of(value) == "output":

@@ -102,7 +102,7 @@ def _subscript(frame: Frame, node: ast.Subscript) -> Value:
     owner, key = evaluate(frame, node.value), constant_in(evaluate(frame, node.slice))
     if isinstance(key, str) and kind_of(owner) != "output":
         return calls.environment(key) if name_of(node.value) == "environ" else meaning(key)
-    return owner if kind_of(owner) == "output" else None
+    return owner if kind_of(owner) == "output" or owner is ALIKE else None
 
 
 def _call(frame: Frame, node: ast.Call) -> Value:
@@ -124,8 +124,9 @@ def _call(frame: Frame, node: ast.Call) -> Value:
 def _share(frame: Frame, node: ast.Call) -> None:
     """What went through a collective is now alike on all ranks."""
     for argument in (*node.args[:1], *(keyword.value for keyword in node.keywords)):
-        if isinstance(frame.variables.get(name := dotted(argument)), Truth | FromRank | Several):
-            frame.variables[name] = None
+        name = dotted(argument)
+        if name in frame.variables and isinstance(frame.variables[name], Truth | FromRank | Several | None):
+            frame.variables[name] = None if meaning(name_of(argument)) else ALIKE
 
 
 def _compare(frame: Frame, node: ast.Compare) -> Value:

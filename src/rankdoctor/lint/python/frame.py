@@ -105,7 +105,10 @@ class Frame:
             selected |= event.op == "select"
             if (mask := event.mask & self.live & ~self.closed) and event.op not in self.muted:
                 path, guards = (self.site(node), *event.path), (*self.guards, *event.guards)
-                self._keep(replace(event, mask=mask, path=path, guards=guards, subject=f"{subject} {event.subject}"))
+                taken = replace(event, mask=mask, path=path, guards=guards, subject=f"{subject} {event.subject}")
+                if (test := event.condition) and self.guards and not event.guards and not event.only_if:
+                    taken = replace(taken, only_if=f"the test at {test.text.name}:{test.line} leads there")
+                self._keep(taken)
         self.failed |= trace.failed & self.live
         if any(event.op == "init" for event in events):
             self.closed &= ~self.live

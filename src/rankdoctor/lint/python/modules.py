@@ -94,7 +94,7 @@ class Module:
     def has_clues(self, node: ast.FunctionDef | ast.AsyncFunctionDef | None = None) -> bool:
         if node is None or not self._clues:
             return bool(self._clues)
-        index = bisect.bisect_left(self._clues, (node.decorator_list or [node])[0].lineno)
+        index = bisect.bisect_left(self._clues, node.decorator_list[0].lineno if node.decorator_list else node.lineno)
         return index < len(self._clues) and self._clues[index] <= (node.end_lineno or 0)
 
     @cached_property

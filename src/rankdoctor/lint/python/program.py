@@ -69,7 +69,9 @@ class Program:
         if self._depth >= MOST_CALL_DEPTH or None in variants.values():
             return Trace()
         if len(variants) >= _MOST_VARIANTS and arguments:
-            return self.trace(replace(function, bound_to=function.owner and Instance(function.owner)), {}, thorough)
+            return self.trace(
+                replace(function, bound_to=Instance(function.owner) if function.owner else None), {}, thorough
+            )
         variants[key] = None
         self._depth += 1
         try:

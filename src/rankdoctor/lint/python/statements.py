@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from rankdoctor.lint.python import calls, masks, operators
@@ -20,6 +21,7 @@ from rankdoctor.lint.python.values import (
     Truth,
     Value,
     constant,
+    constant_in,
     kind_of,
     known_truth,
     lasts,
@@ -39,7 +41,7 @@ def follow(frame: Frame, body: Sequence[ast.stmt]) -> Trace:
     _block(frame, body)
     result: Value = None
     if frame.results:
-        *earlier, (_, result) = [*frame.results, *([(frame.live, constant(None))] if frame.live else [])]
+        *earlier, (_, result) = frame.results + [(frame.live, constant(None))] * bool(frame.live)
         for where, value in reversed(earlier):
             result = merged(where, value, result, f"result of {body[0].lineno}")
     fields = tuple(
@@ -121,7 +123,7 @@ def _if(frame: Frame, node: ast.If) -> None:
 
 def _branch(frame: Frame, node: ast.stmt, test: int, sure: bool, *arms: Sequence[ast.stmt]) -> None:
     entry, before, by_rank = frame.live, frame.variables, masks.parts_ranks(test)
-    live, jumps, outcomes = 0, [], []
+    live, jumps, outcomes, counts = 0, [], [], [len(frame.events)]
     for where, arm in zip((test, masks.ALL ^ test), arms, strict=True):
         if not entry & where:
             continue
@@ -133,18 +135,32 @@ def _branch(frame: Frame, node: ast.stmt, test: int, sure: bool, *arms: Sequence
         jumps += frame.guards[depth + by_rank :]
         del frame.guards[depth:]
         live |= frame.live
+        counts.append(len(frame.events))
         if frame.live or frame.broke | frame.continued != looping:
             outcomes.append(frame.variables)
     frame.live, frame.variables = live, before
     frame.guards += jumps
+    if len(counts) == 3 and len(set(counts)) == 2 and not by_rank:
+        _mark_as_optional(frame, node, counts[0])
     if outcomes:
-        one, other = outcomes[0], outcomes[-1]
-        changed = {name for side in outcomes for name, value in side.items() if value is not before.get(name, ...)}
-        for name in sorted(changed):
-            first, second = one.get(name, other.get(name)), other.get(name, one.get(name))
-            if "." in name and not (name in one and name in other) and not lasts(first):
-                first = second = None  # the other arm leaves an attribute with whatever it held
-            before[name] = merged(test, first, second, f"{name} at {node.lineno}")
+        _join(frame, node, test, outcomes[0], outcomes[-1])
+
+
+def _mark_as_optional(frame: Frame, node: ast.stmt, start: int) -> None:
+    """Only one arm communicates, and a caller may know that it is not taken. `step % 10 == 0` is bound to come up."""
+    if "%" not in frame.module.text.code(node.lineno):
+        events = frame.events[start:]
+        frame.events[start:] = [one if one.condition else replace(one, condition=frame.site(node)) for one in events]
+
+
+def _join(frame: Frame, node: ast.stmt, test: int, one: Mapping[str, Value], other: Mapping[str, Value]) -> None:
+    before = frame.variables
+    changed = {name for side in (one, other) for name, value in side.items() if value is not before.get(name, ...)}
+    for name in sorted(changed):
+        first, second = one.get(name, other.get(name)), other.get(name, one.get(name))
+        if "." in name and not (name in one and name in other) and not lasts(first):
+            first = second = None  # the other arm leaves an attribute with whatever it held
+        before[name] = merged(test, first, second, f"{name} at {node.lineno}")
 
 
 def _loop(frame: Frame, node: ast.For | ast.AsyncFor | ast.While) -> None:
@@ -249,6 +265,8 @@ def _jump(kind: Literal["return", "break", "continue"]) -> Callable[[Frame, Any]
     def rule(frame: Frame, node: ast.Return | ast.Break | ast.Continue) -> None:
         if isinstance(node, ast.Return):
             value = evaluate(frame, node.value) if node.value else constant(None)
+            if frame.function and frame.function.node.name == "main" and constant_in(value) in (-1, 1, 2):
+                frame.fail()  # an exit code
             frame.results.append((frame.live, value))
         elif isinstance(node, ast.Break):
             frame.broke |= frame.live

@@ -43,6 +43,8 @@ class Event:
     """For each rank."""
     reduction: str = ""
     only_if: str = ""
+    condition: Site | None = None
+    """A test of settings that it depends on, in its own function or one that leads there."""
     needs_device: bool = False
     nccl: bool = False
 

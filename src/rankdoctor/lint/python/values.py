@@ -43,7 +43,7 @@ class FromRank:
 
 @dataclass(frozen=True)
 class Alike:
-    """Unknown and the same on all ranks, although its name says otherwise."""
+    """Unknown, but the same on all ranks whatever its name says, as after a broadcast."""
 
 
 ALIKE = Alike()
@@ -150,7 +150,7 @@ def merged(where: int, one: Value, other: Value, text: str) -> Value:
     if isinstance(one, Several) and isinstance(other, Several) and len(one.items) == len(other.items):
         pairs = enumerate(zip(one.items, other.items, strict=True))
         return Several(tuple(merged(where, a, b, f"{text}[{index}]") for index, (a, b) in pairs))
-    if "world" in (kind_of(one), kind_of(other)):
+    if "world" in (kind_of(one), kind_of(other)) or (by_rank and (one is ALIKE or other is ALIKE)):
         return None
     for value, wrapped in ((one, other), (other, one)):
         if isinstance(value, Thing) and value.unwrapped and isinstance(wrapped, Thing):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rankdoctor.lint.shell.flags import UNKNOWN_FLAGS
 from rankdoctor.lint.shell.launches import Launch, Step
 from rankdoctor.lint.shell.script import Script
 from rankdoctor.lint.shell.trainee import Trainee
@@ -24,7 +25,13 @@ class Case:
     @property
     def is_on_every_node(self) -> bool:
         """One srun starts this very command on several nodes."""
-        return self.launch.srun is not None and (self.step.nodes or 0) > 1
+        srun = self.launch.srun
+        if srun is None or self.step.nodes is not None:
+            return srun is not None and (self.step.nodes or 0) > 1
+        # The count is given to sbatch itself, so the launcher's own has to tell.
+        counts = self.script.scope.holes_in(self.launch.settings.get("nodes", ""))
+        is_whole_job = not srun.keys() & {"--nodes", "--ntasks", "--nodelist", UNKNOWN_FLAGS}
+        return is_whole_job and ((self.launch.nodes or 0) > 1 or any(hole.mentions("SLURM_") for hole in counts))
 
     @property
     def spans_nodes(self) -> bool:

@@ -1,5 +1,6 @@
 """Checks one batch or shell script."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -12,11 +13,12 @@ from rankdoctor.lint.shell.launches import Launch, launch_in, step_of
 from rankdoctor.lint.shell.layout import check_layout
 from rankdoctor.lint.shell.meeting import check_meeting
 from rankdoctor.lint.shell.script import Script, read_script
-from rankdoctor.lint.shell.trainee import trainee_of
+from rankdoctor.lint.shell.trainee import module_at, trainee_of
 from rankdoctor.lint.shell.words import is_known, number
 from rankdoctor.lint.text import Text
 from rankdoctor.model.report import Finding
 
+_MOST_NEIGHBOURS = 16
 _LAYOUT = ("--nodes", "--ntasks", "--ntasks-per-node", "--gres", "--gpus", "--gpus-per-node", "--gpus-per-task")
 
 
@@ -35,10 +37,10 @@ def check_shell(text: Text, crlf_line: int | None) -> Checked:
     script = read_script(text)
     launches = [launch for command in script.commands if (launch := launch_in(script, command))]
     findings = list(_whole_file(script, launches, crlf_line))
-    texts = []
-    for launch in launches:
-        others = tuple(other for other in launches if other is not launch)
-        trainee = trainee_of(launch, os.path.dirname(text.name))
+    texts, read = [], functools.cache(module_at)
+    for index, launch in enumerate(launches):
+        others = (*launches[max(0, index - _MOST_NEIGHBOURS) : index], *launches[index + 1 :][:_MOST_NEIGHBOURS])
+        trainee = trainee_of(launch, os.path.dirname(text.name), read)
         case = Case(script, launch, others, step_of(script, launch.srun or {}), trainee)
         findings += [*check_layout(case), *check_meeting(case), *check_docker(case), *_cut_short(case)]
         texts += [trainee.text] if trainee.text else []

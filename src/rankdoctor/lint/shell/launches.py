@@ -71,7 +71,7 @@ class Launch:
     def workers(self) -> int | None:
         if self.kind != "accelerate":
             return number(self.flags.get("--nproc-per-node", "1" if self.is_complete else ""))
-        total = number(self.flags.get("--num-processes") or (self.config and self.config.shown("num_processes")))
+        total = number(self.flags.get("--num-processes") or (self.config.shown("num_processes") if self.config else ""))
         return total // self.nodes if total and self.nodes else None
 
 

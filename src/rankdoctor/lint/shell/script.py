@@ -1,5 +1,6 @@
 """Parses a shell script, and lists its commands in order with their words expanded."""
 
+import contextlib
 import functools
 import os
 import re
@@ -17,7 +18,7 @@ from rankdoctor.lint.text import Text, Unreadable
 _BRANCHES = ("if_statement", "elif_clause", "else_clause", "case_item")
 _LOOPS = ("for_statement", "c_style_for_statement", "while_statement")
 _SHELLS = ("bash", "sh", "zsh")
-_MOST_COMMANDS = 20_000
+_MOST_STEPS = 10_000
 _MOST_NESTING = 4
 _SYNTAX_CHECK_S = 5
 
@@ -55,6 +56,7 @@ class Script:
     lost_at: int | None = None
     """The line from which valid shell was too much for the parser."""
     functions: dict[str, Node] = field(default_factory=dict)
+    steps: int = 0
 
     @property
     def is_batch(self) -> bool:
@@ -68,8 +70,8 @@ def _parser() -> Parser:
 
 def read_script(text: Text) -> Script:
     script = Script(text)
-    _read_directives(script)
     root = _parser().parse(text.content.encode()).root_node
+    _read_directives(script, root)
     if root.has_error:
         _confirm_syntax(text)
     for node, background in _with_ampersands(root):
@@ -98,17 +100,17 @@ def _confirm_syntax(text: Text) -> None:
         raise Unreadable(f"is not valid shell: {match[2] if match else message}", int(match[1]) if match else None)
 
 
-def _read_directives(script: Script) -> None:
+def _read_directives(script: Script, root: Node) -> None:
+    """Those at the top level: one in a here-document belongs to another script."""
     started = False
-    for line, code in enumerate(script.text.lines, 1):
-        if code.startswith("#SBATCH"):
-            try:
+    for node in root.children:
+        started = started or node.type != "comment"
+        if node.start_point[1] == 0 and node.type == "comment" and (code := source_of(node)).startswith("#SBATCH"):
+            with contextlib.suppress(ValueError):
                 flags, _ = slurm_flags(shlex.split(code.removeprefix("#SBATCH"), comments=True))
-            except ValueError:
-                continue
-            (script.late_directives if started else script.directive_lines).update(dict.fromkeys(flags, line))
-            script.directives.update({} if started else flags)
-        started = started or (bool(code.strip()) and not code.lstrip().startswith("#"))
+                lines = script.late_directives if started else script.directive_lines
+                lines.update(dict.fromkeys(flags, node.start_point[0] + 1))
+                script.directives.update({} if started else flags)
     known = {"--nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), "--ntasks": ("SLURM_NTASKS",)}
     for flag, names in {**known, "--ntasks-per-node": ("SLURM_NTASKS_PER_NODE",)}.items():
         if number(script.directives.get(flag)):
@@ -122,8 +124,9 @@ def _with_ampersands(parent: Node) -> list[tuple[Node, bool]]:
 
 
 def _walk(script: Script, node: Node, scope: Scope, context: Context) -> None:
-    if len(script.commands) > _MOST_COMMANDS:
-        raise Unreadable(f"runs over {_MOST_COMMANDS:,} commands, which is more than lint follows")
+    script.steps += 1
+    if script.steps > _MOST_STEPS:
+        raise Unreadable(f"has over {_MOST_STEPS:,} statements, which is more than lint follows")
     if node.type == "command":
         _command(script, node, scope, context)
     elif node.type == "variable_assignment":

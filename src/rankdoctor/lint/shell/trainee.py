@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rankdoctor.lint.python.modules import Module
@@ -13,6 +14,7 @@ from rankdoctor.lint.text import MOST_FILE_BYTES, Text, Unreadable
 from rankdoctor.readers.source import name_of
 
 _LIGHTNING = re.compile(r"^\s*(from|import) (lightning|pytorch_lightning|lightning_fabric)\b", re.MULTILINE)
+_BUILDS_TRAINER = re.compile(r"LightningCLI\(|trainer\.fit\(")
 _SPAWNS = re.compile(r"\b(mp|multiprocessing)\.(spawn|start_processes)\(")
 _DISTRIBUTED = re.compile(r"init_process_group|init_distributed|Accelerator\(")
 
@@ -39,10 +41,10 @@ class Trainee:
         return self.lightning or self.has(_DISTRIBUTED)
 
 
-def trainee_of(launch: Launch, folder: str) -> Trainee:
+def trainee_of(launch: Launch, folder: str, read: Callable[[str | None], Module | None]) -> Trainee:
     flags = script_flags(launch.arguments[1:])
     nodes, devices = number(flags.get("num_nodes")), number(flags.get("devices"))
-    module = _module(find_file(launch.arguments[0], folder) if launch.arguments else None)
+    module = read(find_file(launch.arguments[0], folder) if launch.arguments else None)
     if module is None:
         return Trainee(None, any(word.lstrip("-+").startswith("trainer.") for word in launch.arguments), nodes, devices)
     if not _LIGHTNING.search(module.text.content):
@@ -50,7 +52,7 @@ def trainee_of(launch: Launch, folder: str) -> Trainee:
     calls = [node for node in ast.walk(module.tree) if isinstance(node, ast.Call)]
     trainers = [call for call in calls if name_of(call.func) in ("Trainer", "Fabric")]
     if len(trainers) != 1 or "Environment(" in module.text.content:
-        return Trainee(module.text, not trainers, nodes, devices)
+        return Trainee(module.text, not trainers and bool(_BUILDS_TRAINER.search(module.text.content)), nodes, devices)
     given = {keyword.arg: keyword.value for keyword in trainers[0].keywords}
     if "num_nodes" not in given and None not in given:
         nodes = 1
@@ -58,7 +60,7 @@ def trainee_of(launch: Launch, folder: str) -> Trainee:
     return Trainee(module.text, True, nodes, devices, trainers[0].lineno)
 
 
-def _module(path: str | None) -> Module | None:
+def module_at(path: str | None) -> Module | None:
     try:
         return Module(os.path.realpath(path), path) if path and os.path.getsize(path) <= MOST_FILE_BYTES else None
     except (OSError, Unreadable):
