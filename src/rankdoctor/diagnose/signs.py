@@ -40,16 +40,27 @@ class Sighting:
             by_rank[hit.rank].append(hit)
         return by_rank
 
+    @cached_property
+    def _ranks_at(self) -> dict[tuple[str, int | None], set[int | None]]:
+        """Who showed a sign, by file and line."""
+        ranks = defaultdict(set)
+        for hit in self.every_hit:
+            ranks[hit.place].add(hit.rank)
+        return dict(ranks)
+
     def explains(self, rank: int | None, ending: Ending) -> bool:
         """The ending is this fault: its text shows the sign, or it says no more than that something failed."""
-        own = self.every_hit if rank is None else [*self._by_rank.get(rank, ()), *self._by_rank.get(None, ())]
-        if error := ending.error:
-            if any(_shows(hit, error) for hit in own):
-                return True
-            return bool(own) and self.sign.role == "origin" and messages.is_knock_on(error.type, error.message)
-        return (
-            bool(own) and ending.kind == "signal" and ending.code in self.cause.signals and self.sign.role == "origin"
-        )
+        own = [self.every_hit] if rank is None else [self._by_rank.get(rank, ()), self._by_rank.get(None, ())]
+        is_origin = any(own) and self.sign.role == "origin"
+        error = ending.error
+        if error is None:
+            return is_origin and ending.kind == "signal" and ending.code in self.cause.signals
+        if error.quote and error.quote.line is not None:
+            ranks = self._ranks_at.get((error.quote.source, error.quote.line), set())
+            shown = bool(ranks if rank is None else ranks & {rank, None})
+        else:
+            shown = any(_shows(hit, error) for hits in own for hit in hits)
+        return shown or (is_origin and messages.is_knock_on(error.type, error.message))
 
     def finding(self, endings: Sequence[tuple[int | None, Ending]] = ()) -> Finding:
         """The finding, with the ranks and lines of the `endings` that it explains."""

@@ -7,8 +7,8 @@ import re
 import stat
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import IO, cast
 
@@ -16,13 +16,12 @@ import webencodings
 
 from rankdoctor.model.errors import BadInput
 from rankdoctor.model.logs import Message
+from rankdoctor.readers import limits
 from rankdoctor.readers.dumps.load import BrokenDump, Dump, load_dump, looks_like_dump
 from rankdoctor.readers.logs.scan import BLOCK_BYTES, Scanned, scan
 from rankdoctor.readers.logs.speakers import file_speaker
 
 STDIN = "-"
-MOST_FILES = 100_000
-MOST_DUMP_BYTES = 256 << 20
 
 _HEAD_BYTES = 4096
 _NOT_LOGS = re.compile(
@@ -35,6 +34,7 @@ _NOT_LOG_FOLDERS = ("__pycache__", "site-packages", "node_modules")
 _DATA = re.compile(r"(?<!error)(?<!log)\.jsonl?(?:\.gz)?$")
 _NUMBERED = re.compile(r"(\d{1,7})(?:\.(?:json|pkl|pickle|dump))?(?:\.gz)?$")
 _DUMP_NAME = re.compile(r"trace_(?:rank_)?\d+(?:\.(?:pkl|pickle))?$|trace_rank_\d+\.json$")
+_REPORT = re.compile(rb'\W*"format": *\d+,\s*"status"')
 _ATTEMPT = re.compile(r"attempt_(\d+)")
 _ARCHIVE = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]|.{257}ustar", re.DOTALL)
 """Zip, pickle and tar, which can hold much plain text."""
@@ -73,24 +73,34 @@ def list_inputs(paths: Sequence[str]) -> list[Input]:
         if not stat.S_ISDIR(status.st_mode):
             inputs.append(Input(path, path, status.st_size, named=True, is_stream=not stat.S_ISREG(status.st_mode)))
             continue
-        for found in _walk(path):
-            inputs.append(found)
-            if len(inputs) > MOST_FILES:
-                raise BadInput(f"{path} holds over {MOST_FILES:,} files; name the job's own folder or its logs")
+        for found in _walk(path, limits.MOST_FILES - len(inputs)):
+            with suppress(OSError):  # a link that leads nowhere, or a file that a running job has just removed
+                if stat.S_ISREG((status := os.stat(found)).st_mode):
+                    inputs.append(Input(found, os.path.normpath(found), status.st_size, named=False))
     return list({os.path.realpath(one.path): one for one in reversed(inputs)}.values())[::-1]
 
 
-def _walk(top: str) -> Iterator[Input]:
+def _walk(top: str, room: int) -> list[str]:
+    """Only names are read here, so that a folder of data is refused before any of its files is touched."""
+    paths: list[str] = []
+    entries = 0
     for folder, folders, files in os.walk(top):
+        entries += len(folders) + len(files)
+        if entries > limits.MOST_ENTRIES:
+            raise _too_many(top, f"{limits.MOST_ENTRIES:,} files and folders")
+        wanted = [name for name in files if name[0] != "." and not _NOT_LOGS.search(name)]
+        if len(paths) + len(wanted) > room:
+            raise _too_many(top, f"{limits.MOST_FILES:,} files that could be logs")
+        paths += [os.path.join(folder, name) for name in sorted(wanted, key=_natural)]
         # torchrun's --log-dir keeps one folder for each attempt; only the last says why the job ended.
         attempts = sorted((name for name in folders if _ATTEMPT.fullmatch(name)), key=_natural)
-        folders[:] = sorted(
-            name for name in folders if name[0] != "." and name not in (*_NOT_LOG_FOLDERS, *attempts[:-1])
-        )
-        for name in sorted(files, key=_natural):
-            path = os.path.join(folder, name)
-            if name[0] != "." and not _NOT_LOGS.search(name) and os.path.isfile(path):
-                yield Input(path, os.path.normpath(path), os.path.getsize(path), named=False)
+        skipped = {*_NOT_LOG_FOLDERS, *attempts[:-1]}
+        folders[:] = sorted(name for name in folders if name[0] != "." and name not in skipped)
+    return paths
+
+
+def _too_many(top: str, what: str) -> BadInput:
+    return BadInput(f"{top} holds over {what}; name the job's own folder or its logs")
 
 
 def _natural(name: str) -> list[str]:
@@ -114,7 +124,7 @@ def read_input(
                 return Unusable(source.name, "is cut short or damaged" if is_dump and head else reason, is_dump)
             position = (lambda: 0) if source.is_stream else raw.tell
             return scan(stream, source.name, messages, file_speaker(source.name), lambda: advance(position()))
-    except BrokenDump as error:
+    except (BrokenDump, limits.PastLimit) as error:
         return Unusable(source.name, str(error), is_gap=True)
     except (OSError, zlib.error) as error:
         return Unusable(source.name, f"could not be read: {getattr(error, 'strerror', None) or error}", is_gap=True)
@@ -123,12 +133,12 @@ def read_input(
 def _dump(source: Input, stream: IO[bytes], depth: int) -> Dump:
     number = _NUMBERED.search(source.name)
     rank = int(number[1]) if number else file_speaker(source.name).rank
-    if rank is None:
+    if rank is None or rank >= limits.MOST_RANKS:
         raise BrokenDump("is a Flight Recorder dump, but its name does not end in its rank")
     # A gzipped or piped dump shows its size only when read.
-    data = b"" if source.size > MOST_DUMP_BYTES else stream.read(MOST_DUMP_BYTES + 1)
-    if max(source.size, len(data)) > MOST_DUMP_BYTES:
-        raise BrokenDump(f"is over the limit of {MOST_DUMP_BYTES >> 20} MiB for one dump")
+    data = b"" if source.size > limits.MOST_DUMP_BYTES else stream.read(limits.MOST_DUMP_BYTES + 1)
+    if max(source.size, len(data)) > limits.MOST_DUMP_BYTES:
+        raise limits.PastLimit(f"is over the limit of {limits.MOST_DUMP_BYTES >> 20} MiB for one dump")
     return load_dump(data, source.name, rank, depth)
 
 
@@ -137,6 +147,8 @@ def _not_text(source: Input, head: bytes) -> str:
         return "is empty"
     if _DUMP_NAME.search(source.name) or (_DATA.search(source.name) and not source.named):
         return "is not a log"
+    if _REPORT.match(head.replace(b"\0", b"")):
+        return "is a report of rankdoctor's; to open it, save it uncompressed and name the file"
     # A file system can leave a run of NULs in a log that several hosts append to.
     sample = re.sub(rb"\0{16,}", b"", head)
     text = webencodings.decode(sample, "utf-8")[0] if source.size < BLOCK_BYTES else sample.decode(errors="replace")

@@ -1,6 +1,7 @@
 """The report as JSON. Fields are only ever added within a format."""
 
 import json
+import os
 import re
 from dataclasses import asdict
 from pathlib import Path
@@ -15,7 +16,7 @@ from rankdoctor.report.variables import without_variables
 FORMAT = 1
 REPORT_NAME = "report.json"
 _HEAD_BYTES = 256
-_MOST_REPORT_BYTES = 16 << 20
+_MOST_REPORT_BYTES = 128 << 20
 
 
 def to_json(report: Report) -> str:
@@ -34,7 +35,9 @@ def read_report(path: str) -> Explanation | None:
             content = stream.read(_HEAD_BYTES)
             if not re.search(rb'"format": *[^,]{1,12},\s*"status"|^\W*"findings": *\[', content.replace(b"\0", b"")):
                 return None
-            data = json.loads(content + stream.read(_MOST_REPORT_BYTES))
+            if os.path.getsize(path) > _MOST_REPORT_BYTES:
+                raise BadInput(f"{path} is over the limit of {_MOST_REPORT_BYTES >> 20} MiB for a report")
+            data = json.loads(content + stream.read())
         if "format" not in data:
             return None
         version = data["format"]

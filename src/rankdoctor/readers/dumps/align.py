@@ -11,6 +11,7 @@ from rankdoctor.model.report import Quote
 from rankdoctor.model.text import count_of
 from rankdoctor.model.waits import Cycle, LateRank, Stall, Wait
 from rankdoctor.readers.dumps.load import Dump, Entry
+from rankdoctor.readers.limits import MOST_RANKS
 
 _CALLS_BEFORE = 64
 _NEEDS_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
@@ -206,7 +207,7 @@ def _groups(dumps: Sequence[Dump]) -> dict[str, Group]:
     for dump in dumps:
         for name in {entry.group for entry in dump.entries}:
             users[name].add(dump.rank)
-    members = {name: tuple(map(int, re.findall(r"\d{1,7}", ranks))) for name, (_, ranks) in listed.items()}
+    members = {name: _members(ranks) for name, (_, ranks) in listed.items()}
     world = 1 + max(*(dump.rank for dump in dumps), *(max(ranks, default=0) for ranks in members.values()), 0)
     groups = {}
     for name in {*listed, *users}:
@@ -215,6 +216,10 @@ def _groups(dumps: Sequence[Dump]) -> dict[str, Group]:
         unlisted = range(world) if is_default else sorted(users[name])
         groups[name] = Group(name, members.get(name) or tuple(unlisted), is_default)
     return groups
+
+
+def _members(printed: str) -> tuple[int, ...]:
+    return tuple(rank for rank in map(int, re.findall(r"\d{1,18}", printed)) if rank < MOST_RANKS)
 
 
 def _shifted_groups(dump: Dump) -> Iterator[str]:

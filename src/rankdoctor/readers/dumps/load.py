@@ -13,12 +13,16 @@ from typing import Any, NamedTuple, NoReturn
 from rankdoctor.model.calls import Call
 from rankdoctor.model.source import Frame, Stack
 from rankdoctor.readers.dumps.abridge import CUT, abridged
+from rankdoctor.readers.dumps.allowance import memory_allowance
 from rankdoctor.readers.logs.endings import is_users
 from rankdoctor.readers.operations import agreed_size, operation
 
 _KEYS = (b"pg_config", b"pg_status", b"profiling_name", b"collective_seq_id", b"comm_lib_version", b"nccl_version")
 _MOST_UNFINISHED = 32
 """With more unfinished calls than this, the whole file is loaded."""
+_SPARE_BYTES = 256 << 20
+_MOST_GROWTH = 100
+"""From a pickle to its objects; about 15 is usual."""
 _PEER = re.compile(r"(?:->|<-)(\d+)")
 
 
@@ -72,7 +76,8 @@ def _loaded(data: bytes, name: str, rank: int, depth: int) -> Dump:
     gc.disable()
     try:
         if data.startswith(b"\x80"):
-            return _reduced(_PlainUnpickler(io.BufferedReader(io.BytesIO(data))).load(), name, rank, depth)
+            with memory_allowance(_SPARE_BYTES + _MOST_GROWTH * len(data)):
+                return _reduced(_PlainUnpickler(io.BufferedReader(io.BytesIO(data))).load(), name, rank, depth)
         return _reduced(json.loads(data), name, rank, depth)
     except (pickle.UnpicklingError, EOFError, json.JSONDecodeError) as error:
         raise BrokenDump("is cut short or damaged") from error

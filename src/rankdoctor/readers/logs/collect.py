@@ -10,6 +10,7 @@ from pathlib import Path
 from rankdoctor.model import messages as structure
 from rankdoctor.model.logs import WENT_ON, Hit, Logs, Message, Speaker
 from rankdoctor.model.report import Quote
+from rankdoctor.readers.limits import PastLimit
 from rankdoctor.readers.logs.scan import MOST_HITS, Scanned, scan
 from rankdoctor.readers.logs.speakers import file_speaker
 
@@ -47,6 +48,8 @@ def read_logs(texts: Iterable[LogText], messages: Iterable[Message]) -> Logs:
                 scanned.append(scan(stream, text.name, wanted, speaker))
         except OSError as error:
             gaps.append(f"{text.name} could not be read: {error.strerror}")
+        except PastLimit as error:
+            gaps.append(f"{text.name} {error}")
     return collect(scanned, gaps=gaps)
 
 

@@ -14,6 +14,7 @@ from rankdoctor.model import messages as structure
 from rankdoctor.model.logs import Bar, Hit, LogFile, Message, Speaker
 from rankdoctor.model.report import Quote
 from rankdoctor.model.text import shorten
+from rankdoctor.readers import limits
 from rankdoctor.readers.logs.mend import mend_paste, without_colour
 from rankdoctor.readers.logs.progress import AHEAD_BYTES, StepsAhead, bars_in, first_step
 from rankdoctor.readers.logs.speakers import has_task_labels, line_speaker
@@ -83,8 +84,13 @@ def _pattern(message: Message) -> re.Pattern[str]:
 
 
 def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
+    line_bytes = 0
     while block := stream.read(BLOCK_BYTES):
-        yield block + stream.readline(_NEARBY_BYTES)
+        block += stream.readline(_NEARBY_BYTES)
+        line_bytes = 0 if b"\n" in block or b"\r" in block else line_bytes + len(block)
+        if line_bytes > limits.MOST_LINE_BYTES:
+            raise limits.PastLimit(f"has a line of over {limits.MOST_LINE_BYTES >> 20} MiB, which no log has")
+        yield block
 
 
 def scan(

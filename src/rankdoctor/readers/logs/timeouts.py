@@ -13,13 +13,13 @@ from rankdoctor.model.calls import UNKNOWN_GROUP, UNKNOWN_OP, Call, Divergence, 
 from rankdoctor.model.logs import Bar, Hit, Logs
 from rankdoctor.model.source import Frame
 from rankdoctor.model.waits import LateRank, Stall, Wait
+from rankdoctor.readers.limits import MOST_RANKS
 from rankdoctor.readers.logs.endings import is_users
 from rankdoctor.readers.operations import agreed_size, operation
 
 _DEFAULT = "0"
 _STACK_LINE = re.compile(r"#(\d+) (\S+) from (.+):(\d{1,9})\s*$")
 _DEFAULT_TIMEOUT_MS = 1_800_000
-_LARGEST_WORLD = 1 << 17
 
 
 def world_size(logs: Logs) -> int:
@@ -27,7 +27,7 @@ def world_size(logs: Logs) -> int:
     sizes = [int(hit.values["world"]) for hit in logs.find(messages.NCCL_INIT, messages.MEMBER)]
     ranks = [hit.rank + 1 for hits in logs.hits.values() for hit in hits if hit.rank is not None]
     members = [int(hit.values.get("member", 0)) + 1 for hit in logs.find(messages.WATCHDOG, messages.FINGERPRINT)]
-    return max((size for size in (*sizes, *ranks, *members) if size <= _LARGEST_WORLD), default=0)
+    return max((size for size in (*sizes, *ranks, *members) if size <= MOST_RANKS), default=0)
 
 
 def _group(name: str, world: int, statuses: Sequence[Hit] = ()) -> Group:

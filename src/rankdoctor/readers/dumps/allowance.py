@@ -1,0 +1,27 @@
+"""Bounds the memory that unpickling can take.
+
+One damaged byte in a memo index makes Python's unpickler allocate and clear up to 64 GiB.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def memory_allowance(most_bytes: int) -> Iterator[None]:
+    """On Linux, growing by more than this raises MemoryError."""
+    if sys.platform != "linux" or not (usage := Path("/proc/self/statm")).exists():
+        yield
+        return
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    wanted = int(usage.read_text().split()[0]) * resource.getpagesize() + most_bytes
+    lowest = min(limit for limit in (wanted, *before) if limit != resource.RLIM_INFINITY)
+    resource.setrlimit(resource.RLIMIT_AS, (lowest, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
