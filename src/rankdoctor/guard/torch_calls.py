@@ -84,7 +84,7 @@ def install(c10d: Any) -> None:
     global _c10d_globals
     _c10d_globals = vars(c10d)
     for name, describe in _COLLECTIVES.items():
-        wrap = _recording_quickly if name in _COUNTED_ONCE else recording
+        wrap = recording_quickly if name in _COUNTED_ONCE else recording
         replace(c10d.ProcessGroup, name, functools.partial(wrap, describe=describe))
     for name, describe in _TRANSFERS.items():
         replace(c10d.ProcessGroup, name, functools.partial(recording, describe=describe, transfer=True))
@@ -113,8 +113,8 @@ def recording(original: Function, describe: Describer, transfer: bool = False) -
     return call
 
 
-def _recording_quickly(original: Function, describe: Describer) -> Function:
-    """`recording` for collectives that torch counts exactly once, with `begin`, `site_of` and `end` written out.
+def recording_quickly(original: Function, describe: Describer) -> Function:
+    """`recording` with `begin`, `site_of` and `end` written out. A call that returns None must be counted exactly once.
 
     Beside a NCCL call the interpreter runs with cold caches, and each further Python call costs about 0.4 microseconds.
     Anything unusual takes the general path: another thread, a first call, hidden calls or an exception in flight.

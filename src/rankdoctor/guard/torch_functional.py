@@ -29,13 +29,11 @@ _OPERATORS: dict[str, Describer] = {
 class _Operator:
     """Stands in for the C++ function inside an operator object, whose type and hash torch's compilers rely on."""
 
+    __slots__ = ("__call__", "__dict__")  # so that calling it runs no Python but the wrapper
+
     def __init__(self, original: Function, call: Function) -> None:
         self._original = original
-        self._call = call
-
-    @property
-    def __call__(self) -> Function:
-        return self._call
+        self.__call__ = call
 
     def __hash__(self) -> int:
         return hash(self._original)
@@ -60,33 +58,36 @@ def _recording(original: Function, describe: Describer) -> Function:
     torch = sys.modules["torch"]
     real_types, modes = (torch.Tensor, torch.nn.Parameter), torch._C._len_torch_dispatch_stack
 
-    def is_real(first: Any) -> bool:
-        """While torch traces, or hands the call to a subclass or a mode, nothing is sent yet."""
-        tensor = first[0] if type(first) is list and first else first
-        return type(tensor) in real_types and not tensor.is_meta and not modes() and not _nested
-
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def run(_group: Any, /, *args: Any, **kwargs: Any) -> Any:
         global _nested
-        token = None
-        real = recorder.safely(is_real, args[0]) if args else False
-        if real:
-            group = args[-1]
-            token = torch_calls.begin(
-                groups.get(group if type(group) is str else id(group)), group, describe, args, kwargs, False
-            )
-        if token is None:
-            return original(*args, **kwargs)
-        _nested = True
         try:
-            result = original(*args, **kwargs)
+            _nested = True
+            return original(*args, **kwargs)
         except BaseException as error:
-            recorder.safely(torch_calls.fail, token, error)
             hide_frame(error)
             raise
         finally:
             _nested = False
-        torch_calls.end(token, result)
-        return result
+
+    recorded = torch_calls.recording_quickly(run, describe)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            tensor: Any = args[0] if args else None
+            tensor = tensor[0] if type(tensor) is list and tensor else tensor
+            # While torch traces, or hands the call to a subclass or a mode, nothing is sent yet.
+            is_real = type(tensor) in real_types and not _nested and not tensor.is_meta and not modes()
+        except BaseException as error:
+            is_real = False
+            recorder.give_up(error)
+        try:
+            if not is_real:
+                return original(*args, **kwargs)
+            group = groups.get(args[-1]) if type(args[-1]) is str else None
+            return recorded(group.process_group if group else args[-1], *args, **kwargs)
+        except BaseException as error:
+            hide_frame(error)
+            raise
 
     return call
 
