@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Listener
 from pathlib import Path
 from statistics import median
@@ -49,18 +50,29 @@ class Job:
         self.launcher.wait()
 
 
-def measure_pair(guarded_first, turns):
-    jobs = [Job(launcher) for launcher in ((GUARDED, PLAIN) if guarded_first else (PLAIN, GUARDED))]
-    plain, guarded = jobs[::-1] if guarded_first else jobs
-    for job in jobs:
+def start_in_turn(count):
+    """Pairs of a plain and a guarded job, which take turns at starting first."""
+    for index in range(count):
+        order = 1 if index % 2 == 0 else -1
+        yield [Job(launcher) for launcher in (PLAIN, GUARDED)[::order]][::order]
+
+
+def start_at_once(count):
+    with ThreadPoolExecutor(2 * count) as pool:
+        jobs = list(pool.map(Job, [PLAIN, GUARDED] * count))
+    return zip(jobs[::2], jobs[1::2], strict=True)
+
+
+def measure_pair(plain, guarded, turns):
+    results = {}
+    for job in (plain, guarded):
         job.connection.send("build")
-    results = {"start-up": (plain.start_s, guarded.start_s - plain.start_s)}
-    for job in jobs:
+    for job in (plain, guarded):
         job.time("DDP step, perceptron", 20)
     for name, repeats in BLOCKS.items():
         blocks = [(plain.time(name, repeats), guarded.time(name, repeats)) for _ in range(turns + 2)][2:]
         results[name] = (median(base for base, _ in blocks), median(ours - base for base, ours in blocks))
-    return results, plain, guarded
+    return results
 
 
 def watcher_share(job, name, seconds=5):
@@ -84,19 +96,25 @@ def memory_growth(plain, guarded, collectives):
     return [after - before for before, after in zip(*sizes, strict=True)]
 
 
+def show_resources(plain, job, collectives):
+    for name in ("DDP step, perceptron", "all_reduce"):
+        print(f"watcher, {name} loop: {watcher_share(job, name):.1f}% of a core")
+    growth = "plain rank {:+.1f}, guarded rank {:+.1f}, watcher {:+.1f}"
+    print(f"MiB over {collectives:,} collectives:", growth.format(*memory_growth(plain, job, collectives)))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--turns", type=int, default=30)
     parser.add_argument("--collectives", type=int, default=1_000_000, help="for the memory test")
+    parser.add_argument("--quick", action="store_true", help="start the jobs at once, and time only calls and steps")
     arguments = parser.parse_args()
-    pairs = []
-    for index in range(arguments.pairs):
-        results, plain, job = measure_pair(index % 2 == 1, arguments.turns)
-        pairs.append(results)
-        if index < arguments.pairs - 1:
-            plain.close()
-            job.close()
+    pairs, started = [], []
+    for plain, job in (start_at_once if arguments.quick else start_in_turn)(arguments.pairs):
+        started += [plain, job]
+        start_up = {} if arguments.quick else {"start-up": (plain.start_s, job.start_s - plain.start_s)}
+        pairs.append(start_up | measure_pair(plain, job, arguments.turns))
     print(f"{job.hardware}; medians of {len(pairs)} pairs, with the range of the added time")
     for name in pairs[0]:
         unit, scale = ("s", 1) if name == "start-up" else ("us", 1e6)
@@ -105,15 +123,10 @@ def main():
         print(
             f"{name:24}{base:8.2f} {unit} {median(added):+7.2f} {unit} ({share}; {added[0]:+.2f} to {added[-1]:+.2f})"
         )
-    for name in ("DDP step, perceptron", "all_reduce"):
-        print(f"watcher, {name} loop: {watcher_share(job, name):.1f}% of a core")
-    growth = "plain rank {:+.1f}, guarded rank {:+.1f}, watcher {:+.1f}"
-    print(
-        f"MiB over {arguments.collectives:,} collectives:",
-        growth.format(*memory_growth(plain, job, arguments.collectives)),
-    )
-    plain.close()
-    job.close()
+    if not arguments.quick:
+        show_resources(plain, job, arguments.collectives)
+    with ThreadPoolExecutor(len(started)) as pool:
+        list(pool.map(Job.close, started))
 
 
 if __name__ == "__main__":

@@ -6,9 +6,11 @@ import os
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
+import pytest
 
 JOBS = Path(__file__).parent.parent / "jobs"
 HARNESS = str(JOBS / "harness.py")
@@ -81,6 +83,8 @@ def ours(*flags):
 
 
 def watched(scenario, ranks, *flags):
+    if "fsdp" in scenario and not ON_GPU and version("torch").startswith(("2.4.", "2.5.")):
+        pytest.skip("FSDP2 needs a GPU before torch 2.6")
     return [*RANKDOCTOR, "watch", *ours(*flags), "--", sys.executable, HARNESS, scenario, str(ranks)]
 
 
