@@ -1,6 +1,8 @@
 """Facts about hardware that we lack, read from a simulated /sys or given outright."""
 
+import os
 import struct
+import time
 from dataclasses import replace
 
 import pytest
@@ -137,9 +139,6 @@ def test_which_builds_cover_a_gpu(capability, built, runs):
 
 
 def test_a_child_that_hangs_or_dies_gives_no_answer():
-    import os
-    import time
-
     assert ask(lambda: 7).answer(30) == 7
     assert ask(lambda: time.sleep(60)).answer(0.05) is None
     assert ask(lambda: os._exit(3)).answer(30) is None

@@ -14,7 +14,10 @@ from rankdoctor.probes.sockets import Listener, knock_on
 
 
 def node(number, chosen="eth0", lan="eth0"):
-    interfaces = {lan: Interface(lan, f"10.0.{number // 256}.{number % 256}"), "mgmt": Interface("mgmt", f"mgmt{number}")}
+    interfaces = {
+        lan: Interface(lan, f"10.0.{number // 256}.{number % 256}"),
+        "mgmt": Interface("mgmt", f"mgmt{number}"),
+    }
     choices = (Choice("nccl", interfaces.get(chosen)),)
     addresses = {"master": "10.0.0.0", "toward_master": interfaces[lan].address, "hosts_store": number == 0}
     return Card(f"node{number}", str(number), tuple(interfaces.values()), choices, **addresses)

@@ -5,8 +5,9 @@ import signal
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
-from live.launching import HARNESS, RANKDOCTOR
+from live.launching import HARNESS, PATIENCE_S, RANKDOCTOR
 from rigs import SIMULATED_GPUS, needs_hosts
 
 from rankdoctor.checkup.request import Request, with_flags_read
@@ -21,10 +22,9 @@ def simulated(fault, gpus=3, **others):
 
 @pytest.fixture
 def check(start):
-    def run(*flags, env=None, code=1, before=()):
-        job = start([*before, *RANKDOCTOR, "check", "--json", *flags], env=env)
+    def run(*flags, env=None, code=1):
+        job = start([*RANKDOCTOR, "check", "--json", *flags], env=env)
         assert job.wait() == code, job.stdout + job.stderr
-        job.until(lambda: True)
         assert not job.processes()
         return json.loads(job.stdout)
 
@@ -101,8 +101,7 @@ def test_a_check_that_is_told_to_end_leaves_no_process(start):
     job.until(lambda: "testing NCCL" in job.stderr and len(job.processes()) == 5)
     job.process.send_signal(signal.SIGTERM)
     assert job.wait() == 128 + signal.SIGTERM
-    job.process.poll = lambda: None
-    job.until(lambda: not job.processes())
+    assert not psutil.wait_procs(job.processes(), PATIENCE_S)[1]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +164,7 @@ def test_heal_replaces_a_setting_that_the_script_makes_itself(start, tmp_path):
 
 
 def test_heal_leaves_a_fault_of_the_script_alone(start):
-    command = [sys.executable, HARNESS, "endings.exception", "2"]
+    command = [sys.executable, HARNESS, "endings.raises", "2"]
     job = start([*RANKDOCTOR, "watch", "--heal", "--report-dir", "out", "--", *command])
     assert job.wait() == 1
     assert job.finding["cause"] == "rank-exception" and "--heal has nothing to try" in job.stderr

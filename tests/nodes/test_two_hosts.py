@@ -1,68 +1,13 @@
 """Jobs split over two hosts with their own names, addresses, process tables and report folders."""
 
-import json
-import shlex
-import sys
 
 import pytest
 from live.launching import HARNESS
-from rigs import TWO_HOSTS, needs_hosts
+from rigs import needs_hosts
+
+from nodes.commands import C10D, STATIC, one_rank_each, run, watch
 
 pytestmark = needs_hosts
-
-STATIC = '--nnodes 2 --node-rank "$HOST_INDEX" --master-addr "$MASTER_IP" --master-port 29500'
-C10D = "--nnodes 2 --rdzv-backend c10d --rdzv-endpoint host0:29500 --rdzv-id job"
-RANKDOCTOR = f"{shlex.quote(sys.executable)} -m rankdoctor"
-PYTHON = shlex.quote(sys.executable)
-
-
-def run(flags, *script):
-    return f"{RANKDOCTOR} run --report-dir out$HOST_INDEX {flags} {shlex.join(script)}"
-
-
-def watch(command, flags=""):
-    return f"{RANKDOCTOR} watch --report-dir out$HOST_INDEX {flags} -- {command}"
-
-
-def one_rank_each(scenario):
-    variables = 'RANK=$HOST_INDEX WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 MASTER_ADDR="$MASTER_IP" MASTER_PORT=29500'
-    return f"env {variables} {PYTHON} {HARNESS} {scenario}"
-
-
-@pytest.fixture
-def hosts(start, tmp_path):
-    class Hosts:
-        def start(self, command, network="healthy"):
-            rig = [str(TWO_HOSTS), network, "--", "bash", "-c", f"{command}; echo $? > code$HOST_INDEX"]
-            self.job = start(["env", "-u", "GLOO_SOCKET_IFNAME", *rig], env={"RIG_TIMEOUT": "120"})
-            return self
-
-        def run(self, command, network="healthy"):
-            assert self.start(command, network).job.wait() == 0, self.logs
-            return self
-
-        def report(self, host):
-            path = tmp_path / f"out{host}" / "report.json"
-            return json.loads(path.read_text()) if path.exists() else {"status": None, "findings": []}
-
-        def log(self, host):
-            return (tmp_path / f"host{host}.log").read_text(errors="replace")
-
-        @property
-        def logs(self):
-            return self.log(0) + self.log(1)
-
-        @property
-        def codes(self):
-            return [int((tmp_path / f"code{host}").read_text()) for host in (0, 1)]
-
-        def common_finding(self):
-            findings = [self.report(host)["findings"][:1] for host in (0, 1)]
-            assert findings[0] and findings[0] == findings[1], self.logs
-            assert all(findings[0][0]["summary"] in self.log(host) for host in (0, 1))
-            return findings[0][0]
-
-    return Hosts()
 
 
 def test_a_healthy_job_hears_nothing(hosts):

@@ -56,4 +56,8 @@ def command(
         if options.speaks:
             show_check(report, sys.stdout)
 
-    return hand_over(report, as_json and options.speaks, html, show)
+    # srun joins the tasks' output, and they usually share their files.
+    task = None if asks_for_one_node(flags) else slurm.current_task(os.environ, os.getpid())
+    if task and task.rank:
+        return hand_over(report, False, None, (lambda _report: None) if as_json else show)
+    return hand_over(report, as_json, html, show)
