@@ -10,7 +10,7 @@ from rankdoctor.attach.places import LEAVING
 from rankdoctor.attach.sighting import Sighting, ranks_of
 from rankdoctor.causes import collective_mismatch
 from rankdoctor.causes._parting import Path, forks
-from rankdoctor.model.calls import UNKNOWN_GROUP, UNKNOWN_OP, Aspect, Call, Divergence, Group
+from rankdoctor.model.calls import UNKNOWN_GROUP, UNKNOWN_OP, Aspect, Call, Divergence, Group, GroupConflict
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import Finding
 from rankdoctor.model.text import ranks_with
@@ -28,6 +28,36 @@ def majority_aside(sides: Sequence[Sequence[int]]) -> tuple[int, ...]:
     largest = max(sides, key=len)
     others = sorted(rank for side in sides if side is not largest for rank in side)
     return tuple(others) if len(largest) > len(others) else ()
+
+
+def odd_ones(sides: Sequence[Sequence[Conduct]]) -> tuple[int, ...]:
+    """Where no side has a majority, one test of the rank may still split them all in two."""
+    if odd := majority_aside([ranks_of(side) for side in sides]):
+        return odd
+    inside = defaultdict(set)
+    for one in (one for side in sides for one in side):
+        for frame in one.place.stack:
+            for block in frame.blocks:
+                if block.by_rank and block.kind in ("if", "else"):
+                    inside[frame.file, block].add(one.rank)
+    everyone = {one.rank for side in sides for one in side}
+    splits = {majority_aside([sorted(ranks), sorted(everyone - ranks)]) for ranks in inside.values()} - {()}
+    return splits.pop() if len(splits) == 1 else ()
+
+
+def conflicting_groups(sighting: Sighting) -> Evidence | None:
+    """One call of `new_group` with different members."""
+    by_name = defaultdict(list)
+    for one in sighting.ranks.values():
+        if one.place.members:
+            by_name[one.place.group_name].append(one)
+    for name, inside in by_name.items():
+        members = {one.rank: one.place.members for one in inside}
+        if len(set(members.values())) > 1:
+            stacks = {one.rank: one.place.stack for one in inside}
+            odd = tuple(rank for rank in odd_ones(sighting.sides()) if rank in members)
+            return Evidence(conflict=GroupConflict(name, members, stacks, odd))
+    return None
 
 
 def wait_cycle(sighting: Sighting) -> Evidence | None:
@@ -112,7 +142,7 @@ def different_calls(sighting: Sighting) -> tuple[Evidence, bool] | None:
         for one in side
     )
     calls = [{one.rank: one.call for one in side} for side in sides]
-    return _diverged(sighting, "operation", calls, majority_aside(numbers)), bool(parted) and not may_be_apart
+    return _diverged(sighting, "operation", calls, odd_ones(sides)), bool(parted) and not may_be_apart
 
 
 def uneven_new_groups(sighting: Sighting) -> Finding | None:

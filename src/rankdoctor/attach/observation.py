@@ -15,6 +15,8 @@ class Activation:
     numbers: dict[str, int] = field(default_factory=dict)
     group_name: str = ""
     """In `new_group`, torch's name for the group, which counts the calls that the rank has made."""
+    members: tuple[int, ...] = ()
+    """The ranks of that group, unless they are too many for py-spy to show."""
     passes_group: bool = False
     """One of its arguments is a process group."""
     digest: int = 0

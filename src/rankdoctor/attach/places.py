@@ -49,6 +49,7 @@ class Place:
     """The call was given a group, so it may not concern every rank."""
     group_name: str = ""
     """In `new_group`, the number of the call."""
+    members: tuple[int, ...] = ()
     library: str = ""
     """The innermost line of a package other than torch, such as a trainer's loop."""
 
@@ -119,7 +120,8 @@ def place_of(frames: Sequence[Activation], sources: Sources) -> Place:
     c10d = [one for one in beneath if one.file.endswith(_C10D) and not one.function.startswith("<")]
     if named := next((one for one in reversed(c10d) if one.function in _NAMED), None):
         call = replace(call, op=_NAMED[named.function])
-        return Place("collective", stack, call, group_name="".join(one.group_name for one in c10d), library=library)
+        made = next((one for one in c10d if one.group_name), named)
+        return Place("collective", stack, call, False, made.group_name, made.members, library)
     public = [one for one in c10d if not one.function.startswith("_") and operation(one.function) != UNKNOWN_OP]
     if public and top.file.endswith(_C10D):
         entry = frames.index(public[-1])

@@ -38,7 +38,7 @@ class Sighting:
         """Ranks that do the same on the same lines, the fewest first."""
         sides = defaultdict(list)
         for one in self.ranks.values() if among is None else among:
-            sides[one.doing, one.place.stack, one.place.library, one.place.group_name].append(one)
+            sides[one.doing, one.place.stack, one.place.library, one.place.group_name, one.place.members].append(one)
         return sorted(sides.values(), key=lambda side: (len(side), side[0].rank))
 
     def is_ahead(self, rank: int, of: Iterable[int]) -> bool:

@@ -21,6 +21,7 @@ from rankdoctor.model.text import shorten
 
 FORBIDDEN = "reading its memory is not permitted"
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,9}")
+_MEMBERS = re.compile(r"\[[0-9, ]+]")
 _MOST_FRAMES = 256
 
 
@@ -96,13 +97,15 @@ def _activation(frame: _Frame) -> Activation:
     function = frame.name.rpartition(".")[2]
     # An object's address and not its contents, which another thread may change. A number's address is soon reused.
     state = [(one.addr, one.repr if (one.repr or " ")[0] in "-0123456789" else "") for one in frame.locals or ()]
-    group_name = shown.get("group_name", "").strip('"') if function == "_new_group_with_tag" else ""
+    group = shown if function == "_new_group_with_tag" else {}
+    group_name, members = group.get("group_name", "").strip('"'), group.get("ranks", "")
     return Activation(
         frame.filename,
         frame.line,
         function,
         {name: int(text) for name, text in shown.items() if _WHOLE_NUMBER.fullmatch(text)},
         group_name if _WHOLE_NUMBER.fullmatch(group_name) else "",
+        tuple(map(int, re.findall("[0-9]{1,9}", members))) if _MEMBERS.fullmatch(members) else (),
         any("ProcessGroup at" in shown.get(name, "") for name in ("args", "kwargs")),
         zlib.crc32(repr(state).encode(errors="replace")),
     )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from rankdoctor.attach.conduct import Conduct
 from rankdoctor.attach.deadlock import (
     NEW_GROUP_FIX,
+    conflicting_groups,
     different_calls,
     different_roots,
     majority_aside,
@@ -92,7 +93,7 @@ def _all_wait(sighting: Sighting) -> tuple[Finding, ...]:
     if any(one.runs_ahead for one in sighting.ranks.values()):
         if found := counted_mismatch(sighting):
             return (found,)
-    elif evidence := wait_cycle(sighting) or different_roots(sighting):
+    elif evidence := wait_cycle(sighting) or different_roots(sighting) or conflicting_groups(sighting):
         return diagnose(evidence)
     elif found := uneven_new_groups(sighting):
         return (found,)
