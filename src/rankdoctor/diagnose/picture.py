@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from rankdoctor.causes._calls import call_name, group_name
 from rankdoctor.diagnose.timelines import timelines
-from rankdoctor.match.waits import current_waits
 from rankdoctor.model.calls import UNKNOWN_GROUP, Call
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.picture import (
@@ -80,6 +79,8 @@ def _waits_behind(evidence: Evidence, waits: Sequence[Wait]) -> list[Wait]:
     told.update(late.rank for late in (stall.late if stall else ()))
     others: Iterable[Wait] = evidence.dumped_waits
     if scene and not (stall or evidence.conflict or evidence.shared_gpu or told >= scene.ranks.keys()):
+        from rankdoctor.match.waits import current_waits  # `explain` starts faster without it
+
         others = current_waits(scene).values()
     return [wait for wait in others if wait.needs and wait.rank not in told]
 

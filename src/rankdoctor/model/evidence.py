@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from rankdoctor.model.calls import Crossing, Divergence, Group, GroupConflict, History
 from rankdoctor.model.logs import Logs
 from rankdoctor.model.ranks import Ending, RankState
-from rankdoctor.model.snapshot import Scene
 from rankdoctor.model.waits import Cycle, Stall, Straggler, Wait
 from rankdoctor.model.wiring import LostNode, SharedGpu, Wiring
+
+if TYPE_CHECKING:
+    from rankdoctor.model.snapshot import Scene
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Evidence:
     """Endings of processes whose rank the logs do not give."""
     dumps: int = 0
     """How many ranks' Flight Recorder dumps were read."""
-    scene: Scene | None = field(default=None, compare=False, repr=False)
+    scene: "Scene | None" = field(default=None, compare=False, repr=False)
     histories: Mapping[Group, Mapping[int, History]] = field(default_factory=dict, compare=False, repr=False)
     dumped_waits: tuple[Wait, ...] = field(default=(), compare=False, repr=False)
     """The live ranks, or else the dumps' calls and waits, from which the rest was worked out. For the picture."""

@@ -1,7 +1,6 @@
 """Writes a report's files so that a reader never sees half of one, and no other file is lost."""
 
 import os
-import tempfile
 from pathlib import Path
 
 from rankdoctor.model.errors import BadInput
@@ -15,7 +14,7 @@ def replace_file(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8")
         return
     target = Path(os.path.realpath(path))
-    aside = target.with_name(f".rankdoctor.{os.urandom(6).hex()}")
+    aside = _aside(target.parent)
     try:
         aside.write_text(text, encoding="utf-8")
         aside.replace(target)
@@ -34,7 +33,8 @@ def prepare_page(path: Path) -> None:
                     raise BadInput(f"--html would overwrite {path}, which is not a web page; name the page to write")
         folder = Path(os.path.realpath(path)).parent
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        (trial := _aside(folder)).touch()
+        trial.unlink()
     except OSError as error:
         reason = "its folder is a file" if isinstance(error, FileExistsError) else error.strerror
         raise BadInput(f"cannot write the page {path}: {reason}") from error
@@ -44,6 +44,10 @@ def write_page(report: Report, path: Path) -> None:
     from rankdoctor.report.page.render import to_html  # only --html pays for the template library
 
     replace_file(path, to_html(report))
+
+
+def _aside(folder: Path) -> Path:
+    return folder / f".rankdoctor.{os.urandom(6).hex()}"
 
 
 def _is_device_or_pipe(path: Path) -> bool:
