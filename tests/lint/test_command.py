@@ -125,9 +125,17 @@ def test_a_folder_leaves_out_environments_and_finds_scripts_without_a_suffix(wri
     assert places(lint(".")) == [("submit", 3, "error", "world-size-mismatch")]
 
 
-def test_crlf_is_a_fault_and_hides_no_other(write):
-    found = places(lint(write("job.sbatch", NO_SRUN.replace("\n", "\r\n"))))
+@pytest.mark.parametrize("end", ["\r\n", "\r"], ids=["crlf", "cr"])
+def test_a_carriage_return_is_a_fault_and_hides_no_other(write, end):
+    found = places(lint(write("job.sbatch", NO_SRUN.replace("\n", end))))
     assert found == [("job.sbatch", 1, "error", "launcher-argument"), ("job.sbatch", 3, "error", "world-size-mismatch")]
+
+
+def test_a_config_may_be_json(write):
+    name = write(
+        "CONFIG.JSON", '{\n\t"distributed_type": "FSDP",\n\t"main_process_port": 70000,\n\t"num_processes": 2.0\n}'
+    )
+    assert places(lint(name)) == [(name, 3, "error", "launcher-argument")]
 
 
 def test_source_text_cannot_drive_the_terminal(write):

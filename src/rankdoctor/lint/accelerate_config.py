@@ -28,6 +28,7 @@ class Config:
 
     def shown(self, key: str) -> str | None:
         value = self.values.get(key)
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
         return str(value) if isinstance(value, str | int) else None
 
     def place(self, key: str) -> Location:
@@ -54,7 +55,7 @@ def read_config(text: Text) -> Config | None:
     if not _MARK.search(text.content):
         return None
     try:
-        values = yaml.safe_load(text.content.expandtabs() if text.name.endswith(".json") else text.content)
+        values = yaml.safe_load(text.content.expandtabs() if text.name.lower().endswith(".json") else text.content)
     except yaml.MarkedYAMLError as error:
         raise Unreadable(
             f"is not valid YAML: {error.problem}", error.problem_mark.line + 1 if error.problem_mark else None

@@ -30,7 +30,7 @@ def kind_of(path: str) -> Kind | None:
         return "python"
     if re.match(rb"(\xef\xbb\xbf)?#!.*\b(ba|da)?sh\b", head) or re.search(rb"(?m)^#SBATCH ", head):
         return "shell"
-    return "config" if path.endswith(".json") else None
+    return "config" if path.lower().endswith(".json") else None
 
 
 def list_files(paths: Sequence[str]) -> dict[str, bool]:

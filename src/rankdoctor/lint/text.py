@@ -52,11 +52,11 @@ class Text:
 
 
 def read_text(path: str) -> tuple[Text, int | None]:
-    """The text, and the first line that ends in CRLF."""
+    """The text, and the first line that ends in a carriage return."""
     with open(path, "rb") as file:
         content: str = webencodings.decode(file.read(MOST_FILE_BYTES), "utf-8")[0]
-    before, crlf, _ = content.partition("\r\n")
-    return Text(path, content.replace("\r\n", "\n")), before.count("\n") + 1 if crlf else None
+    before, found, _ = content.partition("\r")
+    return Text(path, re.sub(r"\r\n?", "\n", content)), before.count("\n") + 1 if found else None
 
 
 def is_silenced(finding: Finding, texts: dict[str, Text]) -> bool:

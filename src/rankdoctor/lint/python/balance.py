@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Literal
 
 from rankdoctor.lint.python import masks
 from rankdoctor.lint.python.trace import Event, Guard, Trace
 
 _MOST_CLASSES = 64
+_MOST_PAIRS = 1_000_000
 _TRIED_IN_A_CLASS = 4
 
 
@@ -42,7 +44,7 @@ def balance(trace: Trace) -> Balance:
     answered: set[Event] = set()
     if parted and trace.is_whole:
         on_world = [event for event in events if event.on_world]
-        for scenario in _scenarios(parted, trace.failed):
+        for scenario in islice(_scenarios(parted, trace.failed), max(4, _MOST_PAIRS // len(parted) ** 2)):
             calls = [[one for one in on_world if masks.holds(one.mask, rank, scenario)] for rank in masks.RANKS]
             here = [*_in_scenario(calls, scenario), *_lone_in_subgroup(parted, scenario)]
             for one in here:
@@ -107,9 +109,12 @@ def _differences(
     shared = set(ours) & set(theirs)
     only_ours, only_theirs = ([event for event in side if event not in shared] for side in (ours, theirs))
     lone_ours, lone_theirs = _unanswered(only_ours, only_theirs)
+    # A loop makes up any number of calls, and a call that we cannot see into may be any call.
     for lone, others, rest in ((lone_ours, lone_theirs, only_theirs), (lone_theirs, lone_ours, only_ours)):
         if not any(event.op == "maybe" for event in rest):
-            for event in lone:
+            ops = {event.op for event in rest}
+            looped = {event.op for event in (*only_ours, *only_theirs) if event.repeats and event.op in ops}
+            for event in (event for event in lone if event.op not in looped):
                 yield "alone", event, next((other for other in others if _are_arms(event, other)), None)
     if lone_ours or lone_theirs or any(event.op == "maybe" for event in (*only_ours, *only_theirs)):
         return

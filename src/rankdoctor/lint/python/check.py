@@ -28,9 +28,9 @@ def check_python(program: Program, path: str) -> tuple[list[Finding], list[Text]
     findings = list(dead_guards(module))
     if not module.has_clues():
         return findings, [module.text]
+    program.work = 0
+    program.global_ranks_as_devices = uses = {}
     traces = _traces(program, module)
-    uses = dict(program.global_ranks_as_devices)
-    program.global_ranks_as_devices.clear()
     findings += [
         *map(finding_for, _imbalances(traces)),
         *_global_rank_as_device(module, uses),

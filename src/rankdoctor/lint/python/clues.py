@@ -24,6 +24,7 @@ _CALLS = [
         r"dataparallel\(",
         r"ddp\(",
         r"fsdp\(",
+        r"state_dict_type\(",
         r"fully_shard\(",
         r"accelerator(?:\(|\.prepare)",
         r"fabric(?:\(|\.setup)",

@@ -106,7 +106,7 @@ class Frame:
             if (mask := event.mask & self.live & ~self.closed) and event.op not in self.muted:
                 path, guards = (self.site(node), *event.path), (*self.guards, *event.guards)
                 taken = replace(event, mask=mask, path=path, guards=guards, subject=f"{subject} {event.subject}")
-                if (test := event.condition) and self.guards and not event.guards and not event.only_if:
+                if (test := event.condition) and not event.only_if and masks.parts_ranks(self.live):
                     taken = replace(taken, only_if=f"the test at {test.text.name}:{test.line} leads there")
                 self._keep(taken)
         self.failed |= trace.failed & self.live

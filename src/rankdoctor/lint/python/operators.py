@@ -82,7 +82,9 @@ def compare(frame: Frame, op: ast.cmpop, sides: list[tuple[ast.expr, Value]]) ->
         text = relation.join(sorted(texts) if relation == "==" else texts)
         by_rank = sum(varies(side) and not isinstance(side, Truth) for side in (left, right))
         mask = masks.some_rank(text) if by_rank else masks.unknown(text)
-        if by_rank == 2 or (by_rank and (relation == "<" or FromRank() in (left, right))):
+        if by_rank == 2 or (
+            by_rank and (relation == "<" or (FromRank() in (left, right) and 0 not in map(constant_in, (left, right))))
+        ):
             frame.doubts += 1
     return masks.ALL ^ mask if negated else mask
 

@@ -27,6 +27,7 @@ MOST_CALL_DEPTH = 10
 _MOST_VARIANTS = 16
 """How many sets of arguments one function is followed with."""
 _MOST_HOPS = 8
+_MOST_WORK = 10_000_000
 _MOST_KEPT_CHARACTERS = 4 << 20
 _LIBRARIES = frozenset({"torch", "numpy", "accelerate", "transformers", "lightning", "deepspeed"})
 
@@ -39,6 +40,8 @@ class Program:
         self._recent: dict[str, Module] = {}
         self._recent_size = 0
         self._depth = 0
+        self.work = 0
+        """On the file that is being checked."""
         self.global_ranks_as_devices: dict[Site, bool] = {}
         """With whether the line runs whatever the settings."""
 
@@ -52,6 +55,12 @@ class Program:
             while self._recent_size > _MOST_KEPT_CHARACTERS:
                 self._recent_size -= len(self._recent.pop(next(iter(self._recent))).text.content)
         return module
+
+    def spend(self, work: int) -> None:
+        """Each branch costs as much as there are variables, so a generated file could take hours."""
+        self.work += work
+        if self.work > _MOST_WORK:
+            raise Unreadable("has more branches and variables in one scope than lint follows")
 
     def top_level(self, module: Module) -> Trace:
         if module.variables is None:

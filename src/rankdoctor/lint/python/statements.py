@@ -123,10 +123,13 @@ def _if(frame: Frame, node: ast.If) -> None:
 
 def _branch(frame: Frame, node: ast.stmt, test: int, sure: bool, *arms: Sequence[ast.stmt]) -> None:
     entry, before, by_rank = frame.live, frame.variables, masks.parts_ranks(test)
-    live, jumps, outcomes, counts = 0, [], [], [len(frame.events)]
+    frame.program.spend(len(before))
+    first_event = len(frame.events)
+    live, jumps, outcomes, counts = 0, [], [], []
     for where, arm in zip((test, masks.ALL ^ test), arms, strict=True):
         if not entry & where:
             continue
+        start = len(frame.events)
         depth, looping = len(frame.guards), frame.broke | frame.continued
         frame.live, frame.variables = entry & where, dict(before) if arm else before
         if by_rank:
@@ -135,13 +138,13 @@ def _branch(frame: Frame, node: ast.stmt, test: int, sure: bool, *arms: Sequence
         jumps += frame.guards[depth + by_rank :]
         del frame.guards[depth:]
         live |= frame.live
-        counts.append(len(frame.events))
+        counts.append(sum(event.op not in ("select", "maybe") for event in frame.events[start:]))
         if frame.live or frame.broke | frame.continued != looping:
             outcomes.append(frame.variables)
     frame.live, frame.variables = live, before
     frame.guards += jumps
-    if len(counts) == 3 and len(set(counts)) == 2 and not by_rank:
-        _mark_as_optional(frame, node, counts[0])
+    if len(counts) == 2 and counts.count(0) == 1 and not by_rank:
+        _mark_as_optional(frame, node, first_event)
     if outcomes:
         _join(frame, node, test, outcomes[0], outcomes[-1])
 
@@ -168,6 +171,7 @@ def _loop(frame: Frame, node: ast.For | ast.AsyncFor | ast.While) -> None:
     if not isinstance(node, ast.While):
         evaluate(frame, node.iter)
     _forget_settings(frame, node)
+    start, is_apart = len(frame.events), frame.sees_all
     outer, depth, left = (frame.broke, frame.continued), len(frame.guards), 0
     for _ in range(2):
         frame.broke = frame.continued = 0
@@ -187,6 +191,8 @@ def _loop(frame: Frame, node: ast.For | ast.AsyncFor | ast.While) -> None:
         if (len(frame.guards) == guards and _flags(frame) <= flags) or frame.passes > _MOST_PASSES:
             break
     frame.broke, frame.continued = outer
+    if is_apart:
+        frame.events[start:] = [replace(event, repeats=True) for event in frame.events[start:]]
     _block(frame, node.orelse)
     frame.live |= left
     frame.guards[depth:] = [guard for guard in frame.guards[depth:] if guard.kind != "break"]

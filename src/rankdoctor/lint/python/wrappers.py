@@ -83,10 +83,10 @@ def _from_torch(frame: Frame, call: Call, dotted: str, first: Value) -> Value:
         )
     if name == "FullyShardedDataParallel":
         return Thing("ddp", False) if "NO_SHARD" in ast.unparse(call.node) else Thing("fsdp")
-    if name == "fully_shard":
-        if call.node.args:
-            frame.variables[frame.text_of(call.node.args[0])] = Thing("fsdp2")
-        return Thing("fsdp2")
+    if name in ("fully_shard", "state_dict_type", "set_state_dict_type") and call.node.args:
+        is_full = "FULL_STATE_DICT" in ast.unparse(call.node)
+        frame.variables[frame.text_of(call.node.args[0])] = model = Thing("fsdp" if is_full else "fsdp2")
+        return model
     if name == "new_group":
         return Thing("world") if makes_world(call) else None
     if name == "Join":

@@ -54,7 +54,7 @@ def _whole_file(script: Script, launches: list[Launch], crlf_line: int | None) -
     if crlf_line and (script.is_batch or any(launch.kind != "python" for launch in launches)):
         result = "sbatch refuses it" if script.is_batch else "bash takes the carriage returns for part of the words"
         fix = "Save it with Unix line ends, as `dos2unix` does."
-        summary = f"the file has Windows line ends (CRLF), so {result}"
+        summary = f"the lines end in carriage returns (CRLF, as Windows saves them), so {result}"
         yield Finding("launcher-argument", "error", "certain", summary, fix, locations=(text.at(crlf_line),))
     if late := [line for flag, line in script.late_directives.items() if flag in _LAYOUT]:
         summary = "sbatch ignores this line, because a command comes before it"

@@ -12,7 +12,7 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from rankdoctor.lint.shell.flags import Flags, slurm_flags
-from rankdoctor.lint.shell.words import Scope, joined, number, source_of, value_of, words_of
+from rankdoctor.lint.shell.words import RESERVED, Scope, joined, number, source_of, value_of, words_of
 from rankdoctor.lint.text import Text, Unreadable
 
 _BRANCHES = ("if_statement", "elif_clause", "else_clause", "case_item")
@@ -70,7 +70,7 @@ def _parser() -> Parser:
 
 def read_script(text: Text) -> Script:
     script = Script(text)
-    root = _parser().parse(text.content.encode()).root_node
+    root = _parser().parse(RESERVED.sub("?", text.content).encode()).root_node
     _read_directives(script, root)
     if root.has_error:
         _confirm_syntax(text)

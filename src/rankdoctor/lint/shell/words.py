@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from tree_sitter import Node
 
+RESERVED = re.compile("[\ue000-\ue002]")
+"""Private-use characters, with which holes and breaks are marked inside a word."""
 _HOLE = re.compile("\ue000(\\d+)\ue001")
 _ESCAPE_IN_QUOTES = re.compile(r'\\([$`"\\])|\\\n')
 _ESCAPE = re.compile(r"\\\n|\\(.)")
@@ -46,7 +48,7 @@ class Scope:
         return f"\ue000{len(self.holes) - 1}\ue001"
 
     def holes_in(self, text: str) -> tuple[Hole, ...]:
-        return tuple(self.holes[int(index)] for index in _HOLE.findall(text) if int(index) < len(self.holes))
+        return tuple(self.holes[int(index)] for index in _HOLE.findall(text))
 
 
 def is_known(text: str) -> bool:
