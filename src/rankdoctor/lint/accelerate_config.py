@@ -15,7 +15,7 @@ from rankdoctor.lint.seats import Seat
 from rankdoctor.lint.text import Text, Unreadable, read_text
 from rankdoctor.model.report import Finding, Location
 
-_MARK = re.compile(r"""^[ {]*["']?(compute_environment|distributed_type)["']?\s*:""", re.MULTILINE)
+_MARK = re.compile(r"""^[ \t{]*["']?(compute_environment|distributed_type)["']?\s*:""", re.MULTILINE)
 _NUMBERS = ("num_processes", "num_machines", "machine_rank", "main_process_port")
 _THROUGH_TORCHRUN = re.compile(r"MULTI_(?!CPU)\w+|FSDP|MEGATRON_LM|DEEPSPEED")
 _GIVEN_AS_FLAGS = ("num_machines", "num_processes")
