@@ -16,7 +16,7 @@ from rankdoctor.lint.text import Text, Unreadable
 from rankdoctor.readers.source import arms_of, name_of, parse_quietly
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_INSTALLED = ("site-packages", "dist-packages")
+INSTALLED = ("site-packages", "dist-packages")
 _MOST_FOLDERS_UP = 2
 _STORE = re.compile(r"self\.(\w+)(?=(?:, *[\w.]+)*(?::[^=\n]+)? *=(?!=))")
 
@@ -119,7 +119,7 @@ class Module:
         folder = top = os.path.dirname(self.path)
         while os.path.isfile(os.path.join(top, "__init__.py")) and top != os.path.dirname(top):
             top = os.path.dirname(top)
-        if os.path.basename(top) in _INSTALLED:
+        if os.path.basename(top) in INSTALLED:
             return (top,)
         above = [os.path.normpath(os.path.join(top, *[".."] * up)) for up in range(_MOST_FOLDERS_UP + 1)]
         return tuple(dict.fromkeys([folder, *above, os.getcwd(), os.path.abspath("src")]))

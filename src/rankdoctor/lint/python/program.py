@@ -9,7 +9,7 @@ from typing import cast
 
 from rankdoctor.lint.python import statements
 from rankdoctor.lint.python.frame import Frame
-from rankdoctor.lint.python.modules import Module
+from rankdoctor.lint.python.modules import INSTALLED, Module
 from rankdoctor.lint.python.trace import Site, Trace
 from rankdoctor.lint.python.values import (
     Class,
@@ -148,6 +148,9 @@ class Program:
         return None
 
     def _load(self, path: str) -> Module | None:
+        """An installed package is read only as far as the user named it."""
+        if any(part in path for part in INSTALLED) and path not in self._names:
+            return None
         try:
             return self.open(path) if os.path.isfile(path) and os.path.getsize(path) <= MOST_FILE_BYTES else None
         except (OSError, Unreadable):
