@@ -39,6 +39,7 @@ def everything():
     quote, one = Quote("job.log", 3, "text"), ((0, 0),)
     places = (Location("train.py", 4, (0,), "code", "note"),)
     finding = Finding("cuda-oom", "error", "likely", "summary", "fix", (0,), ("host",), places, (quote,), {"A": "1"}, 2)
+    finding = replace(finding, unset=("NCCL_ALGO",))
     lane = picture.Lane(one, (picture.Cell("differs", "call", "details", "place"),), named=True)
     frame = picture.StackFrame("train.py", 4, "function", "code", (picture.SourceLine(3, "context"),))
     drawn = picture.Picture(

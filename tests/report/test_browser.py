@@ -3,6 +3,7 @@
 import html
 import json
 import re
+import shlex
 import shutil
 import subprocess
 
@@ -86,6 +87,7 @@ def test_markup_in_any_field_stays_text(seen):
     assert page["title"] == f"rankdoctor: summary{MARKUP}"
     for field in ("summary", "fix", "code", "text", "call", "state", "context", "gap", "step", "why", "driver", "ib0"):
         assert field + MARKUP in page["text"]
+    assert f"unset {shlex.quote('NCCL_ALGO' + MARKUP)}" in page["text"]
 
 
 def test_markup_in_a_log_stays_text(seen):

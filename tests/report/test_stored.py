@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from explain.explaining import explain
+import pytest
+from explain.explaining import CASES, explain
 
 from rankdoctor.model.inspection import Inspection, Item, Link, Route, Speed
 from rankdoctor.model.report import Report
@@ -32,6 +33,18 @@ def test_a_report_from_a_later_release(tmp_path):
     stored["new"] = stored["findings"][0]["new"] = {"a": [1]}
     (tmp_path / "report.json").write_text(json.dumps(stored))
     assert explain(tmp_path) == explain(FIRST_RELEASE)
+
+
+@pytest.mark.parametrize("order", [sorted, reversed])
+def test_a_report_whose_keys_were_reordered(order, tmp_path):
+    whole = explain(FIRST_RELEASE)
+    (tmp_path / "saved").write_text(json.dumps({key: whole[key] for key in order(whole)}))
+    assert explain(tmp_path / "saved") == whole
+
+
+def test_a_log_in_json_lines_is_no_report(tmp_path):
+    report = CASES["cuda_oom"].explain(tmp_path, '{"status": "starting"}\n' + CASES["cuda_oom"].text)
+    assert report["findings"][0]["cause"] == "cuda-oom"
 
 
 def test_an_inspection_comes_back_as_it_was(tmp_path):

@@ -1,8 +1,7 @@
 """What `check` looked at and measured, as a table, and its settings as lines for a shell."""
 
-import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import IO
 
 from rich.text import Text
@@ -11,6 +10,7 @@ from rankdoctor.model.inspection import Inspection, Link
 from rankdoctor.model.report import Report
 from rankdoctor.model.text import count_of, name_hosts, printable, shorten
 from rankdoctor.report.terminal import console_for, show_report
+from rankdoctor.report.wording import paste_lines
 
 _COLOURS = {"passed": "green", "failed": "bold red", "warning": "bold yellow", "seen": "", "not checked": "dim"}
 _DETAIL_WIDTH = 200
@@ -24,11 +24,6 @@ def show_check(report: Report, stream: IO[str]) -> None:
     show_report(report, stream)
     if lines := [line for finding in report.findings[:1] for line in paste_lines(finding.settings, finding.unset)]:
         console.print(Text("\n".join(["", "To paste before the launch command, on this node:", *lines])))
-
-
-def paste_lines(settings: Mapping[str, str], unset: Sequence[str]) -> list[str]:
-    exports = [f"export {shlex.quote(f'{name}={value}')}" for name, value in settings.items()]
-    return [printable(line) for line in (*exports, *(f"unset {shlex.quote(name)}" for name in unset))]
 
 
 def _table(inspection: Inspection) -> Iterator[Text]:

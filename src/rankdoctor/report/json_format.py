@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 
 from rankdoctor.model.errors import BadInput
@@ -17,6 +17,9 @@ FORMAT = 1
 REPORT_NAME = "report.json"
 _HEAD_BYTES = 256
 _MOST_REPORT_BYTES = 128 << 20
+_AS_WRITTEN = re.compile(rb'"format": *[^,]{1,12},\s*"status"|^\W*"findings": *\[')
+_IN_ANY_ORDER = re.compile(rf'\W*"(?:format|{"|".join(one.name for one in fields(Explanation))})":'.encode())
+"""After a tool such as `jq -S`. A log in JSON lines can begin this way too."""
 
 
 def to_json(report: Report) -> str:
@@ -30,20 +33,25 @@ def write_report(report: Report, folder: Path) -> None:
 
 def read_report(path: str) -> Explanation | None:
     """The report in a file, or None if the file is something else."""
+    head = b""
     try:
         with open(path, "rb") as stream:
-            content = stream.read(_HEAD_BYTES)
-            if not re.search(rb'"format": *[^,]{1,12},\s*"status"|^\W*"findings": *\[', content.replace(b"\0", b"")):
-                return None
-            if os.path.getsize(path) > _MOST_REPORT_BYTES:
+            head = stream.read(_HEAD_BYTES).replace(b"\0", b"")
+            is_large = os.path.getsize(path) > _MOST_REPORT_BYTES
+            if is_large and _AS_WRITTEN.search(head):
                 raise BadInput(f"{path} is over the limit of {_MOST_REPORT_BYTES >> 20} MiB for a report")
-            data = json.loads(content + stream.read())
-        if "format" not in data:
+            if is_large or not (_AS_WRITTEN.search(head) or _IN_ANY_ORDER.match(head)):
+                return None
+            stream.seek(0)
+            data = json.load(stream)
+        if "format" not in data or "status" not in data:
             return None
         version = data["format"]
     except OSError:
         return None
     except (ValueError, LookupError, TypeError, RecursionError) as error:
+        if not _AS_WRITTEN.search(head):
+            return None
         raise BadInput(f"{path} looks like a report, but is not valid JSON of one: {error}") from error
     if version != FORMAT:
         raise BadInput(f"{path} is a report of format {json.dumps(version)[:20]}; this release reads format {FORMAT}")

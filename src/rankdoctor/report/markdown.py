@@ -9,10 +9,10 @@ from rankdoctor.model.picture import Picture
 from rankdoctor.model.report import Finding, Report
 from rankdoctor.model.text import count_of, name_ranks, printable
 from rankdoctor.report.page import ranks
-from rankdoctor.report.wording import headline, is_undecided, label, source_of
+from rankdoctor.report.wording import headline, is_undecided, label, paste_lines, source_of
 
 _WIDTH = 100
-_MOST_LINES = 12
+_MOST_LINES = 24
 _FOOTNOTE = "*Host names, addresses, folders, user names and secrets were replaced by rankdoctor.*"
 
 
@@ -30,7 +30,7 @@ def _sections(report: Report) -> Iterator[tuple[str, Iterable[str]]]:
         yield "Where", _places(first)
         yield "Evidence", [f"{source_of(quote)}: {quote.text}" for quote in first.evidence]
         if not undecided:
-            yield "Suggested fix", [*_wrapped(first.fix), *(f"{name}={to}" for name, to in first.settings.items())]
+            yield "Suggested fix", _cure(first)
     if undecided:
         yield "Possible causes", [f"{one.cause}: {one.fix}" for one in report.findings]
     else:
@@ -42,6 +42,11 @@ def _sections(report: Report) -> Iterator[tuple[str, Iterable[str]]]:
     yield "Checked", [f"{item.name}: {item.result}; {item.detail}" for item in items]
     yield "Not seen", report.gaps
     yield "To run next", report.next_steps
+
+
+def _cure(finding: Finding) -> Iterator[str]:
+    yield from _wrapped(finding.fix)
+    yield from paste_lines(finding.settings, finding.unset)
 
 
 def _places(finding: Finding) -> Iterator[str]:

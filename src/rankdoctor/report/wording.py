@@ -1,6 +1,10 @@
 """What the terminal, the page and the forum summary all say of a report."""
 
+import shlex
+from collections.abc import Mapping, Sequence
+
 from rankdoctor.model.report import Finding, Quote, Report
+from rankdoctor.model.text import printable
 
 UNDECIDED = "not enough evidence to name a cause"
 
@@ -19,6 +23,11 @@ def headline(report: Report) -> str:
 def label(finding: Finding) -> str:
     """`error[cuda-oom] (likely)`."""
     return f"{finding.severity}[{finding.cause}]{'' if finding.confidence == 'certain' else f' ({finding.confidence})'}"
+
+
+def paste_lines(settings: Mapping[str, str], unset: Sequence[str]) -> list[str]:
+    exports = [f"export {shlex.quote(f'{name}={value}')}" for name, value in settings.items()]
+    return [printable(line) for line in (*exports, *(f"unset {shlex.quote(name)}" for name in unset))]
 
 
 def source_of(quote: Quote) -> str:
