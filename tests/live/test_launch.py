@@ -102,7 +102,7 @@ def test_signals_reach_the_ranks_and_the_report_says_where_they_were(start, tmp_
     subprocess.run(["sleep", "1"], check=True)  # for the guard's first sample of a quiet rank
     job.process.send_signal(number)
     assert job.wait() == 1
-    assert f"Received {int(number)} death signal" in job.stderr
+    assert f"Received {number!s} death signal" in job.stderr
     assert (job.finding["cause"], job.code_shown_for(0)) == ("job-terminated", "time.sleep(600)")
     assert job.processes() == []
 
