@@ -29,7 +29,8 @@ def check_python(program: Program, path: str) -> tuple[list[Finding], list[Text]
     if not module.has_clues():
         return findings, [module.text]
     program.work = 0
-    program.global_ranks_as_devices = uses = {}
+    uses = program.global_ranks_as_devices
+    uses.clear()
     traces = _traces(program, module)
     findings += [
         *map(finding_for, _imbalances(traces)),

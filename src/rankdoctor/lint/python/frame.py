@@ -98,7 +98,7 @@ class Frame:
         events = trace.events
         if len(events) > _MOST_FROM_ONE_CALL and not any(event.guards for event in events):
             events = events[:_MOST_FROM_ONE_CALL]
-        selected = False
+        selected, is_apart = False, masks.parts_ranks(self.live)
         for event in events:
             if event.op == "select" and selected:
                 continue
@@ -106,7 +106,9 @@ class Frame:
             if (mask := event.mask & self.live & ~self.closed) and event.op not in self.muted:
                 path, guards = (self.site(node), *event.path), (*self.guards, *event.guards)
                 taken = replace(event, mask=mask, path=path, guards=guards, subject=f"{subject} {event.subject}")
-                if (test := event.condition) and not event.only_if and masks.parts_ranks(self.live):
+                if event.in_loop and is_apart:
+                    taken = replace(taken, repeats=True)
+                if (test := event.condition) and not event.only_if and is_apart:
                     taken = replace(taken, only_if=f"the test at {test.text.name}:{test.line} leads there")
                 self._keep(taken)
         self.failed |= trace.failed & self.live

@@ -171,7 +171,7 @@ def _loop(frame: Frame, node: ast.For | ast.AsyncFor | ast.While) -> None:
     if not isinstance(node, ast.While):
         evaluate(frame, node.iter)
     _forget_settings(frame, node)
-    start, is_apart = len(frame.events), frame.sees_all
+    start, is_apart = len(frame.events), masks.parts_ranks(frame.live)
     outer, depth, left = (frame.broke, frame.continued), len(frame.guards), 0
     for _ in range(2):
         frame.broke = frame.continued = 0
@@ -191,8 +191,7 @@ def _loop(frame: Frame, node: ast.For | ast.AsyncFor | ast.While) -> None:
         if (len(frame.guards) == guards and _flags(frame) <= flags) or frame.passes > _MOST_PASSES:
             break
     frame.broke, frame.continued = outer
-    if is_apart:
-        frame.events[start:] = [replace(event, repeats=True) for event in frame.events[start:]]
+    frame.events[start:] = [replace(one, in_loop=True, repeats=one.repeats or is_apart) for one in frame.events[start:]]
     _block(frame, node.orelse)
     frame.live |= left
     frame.guards[depth:] = [guard for guard in frame.guards[depth:] if guard.kind != "break"]

@@ -45,6 +45,7 @@ class Event:
     only_if: str = ""
     condition: Site | None = None
     """A test of settings that it depends on, in its own function or one that leads there."""
+    in_loop: bool = False
     repeats: bool = False
     """It is in a loop that only some ranks enter."""
     needs_device: bool = False
