@@ -18,9 +18,8 @@ _ACTIVITIES: dict[str, Activity] = {"stopped": "stopped", "sleeping": "sleeping"
 
 def late_and_waiting(sighting: Sighting) -> tuple[list[Conduct], list[Conduct]]:
     """A spinning rank waits if RAS shows it ahead of another. If it is level or behind, it may be either."""
-    spinning = sighting.that_are("spinning")
-    ahead = [one for one in spinning if sighting.is_ahead(one.rank, sighting.ranks)]
-    waiting = [*sighting.that_are("waiting"), *ahead]
+    ahead = sighting.ahead_of(sighting.ranks)
+    waiting = [*sighting.that_are("waiting"), *(one for one in sighting.that_are("spinning") if one.rank in ahead)]
     late = sighting.that_are("stopped", "blocked", "sleeping", "computing", "moving")
     return sorted(late, key=lambda one: one.state != "stopped"), sorted(waiting, key=lambda one: one.runs_ahead)
 
@@ -40,12 +39,10 @@ def stall_findings(sighting: Sighting, late: Sequence[Conduct], waiting: Sequenc
     if findings[0].confidence == "certain":
         return findings
     # If a late rank has launched all that the waiting ones have, it is not what they wait for.
-    pairs = [(one, other) for one in waiting[:64] for other in late[:64]]
-    is_cleared = all(one.runs_ahead for one in waiting) and all(
-        any({one.rank, other.rank} <= counts.keys() for counts in sighting.launched)
-        and not sighting.is_ahead(one.rank, [other.rank])
-        for one, other in pairs
-    )
+    both = {*ranks_of(late), *ranks_of(waiting)}
+    is_counted = any(both <= launched.keys() for launched in sighting.launched)
+    is_level = is_counted and sighting.ahead_of(ranks_of(late)).isdisjoint(ranks_of(waiting))
+    is_cleared = is_level and all(one.runs_ahead for one in waiting)
     # Where some ranks move and others rest, the resting ones may only be between two steps.
     is_unclear = len(findings) > 1
     # Most ranks blocked in native code may be in a library's collective that is not known to us.

@@ -57,6 +57,8 @@ class _Subject:
             self.workers = {child.pid: _Subject(child.pid) for child in self._children[:_MOST_WORKERS]}
 
     def _threads(self) -> tuple[Thread, ...]:
+        if self.unread in (spy.FORBIDDEN, spy.TOO_SLOW):
+            return ()
         try:
             threads = spy.read_threads(self.pid, self.own_pid, _SPY_TIMEOUT_S)
         except spy.Unreadable as error:

@@ -1,5 +1,7 @@
 """Joins the nodes' observations of one job."""
 
+import functools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -41,15 +43,14 @@ class Sighting:
             sides[one.doing, one.place.stack, one.place.library, one.place.group_name, one.place.members].append(one)
         return sorted(sides.values(), key=lambda side: (len(side), side[0].rank))
 
-    def is_ahead(self, rank: int, of: Iterable[int]) -> bool:
-        """It has launched a collective that one of those has not."""
-        return any(
-            counts[rank] - counts[other]
-            for counts in self.launched
-            if rank in counts
-            for other in of
-            if other in counts
-        )
+    def ahead_of(self, others: Iterable[int]) -> set[int]:
+        """The ranks that have launched a collective which one of `others` has not."""
+        found, wanted = set(), set(others)
+        for launched in self.launched:
+            if theirs := [launched[rank] for rank in wanted & launched.keys()]:
+                least = functools.reduce(operator.and_, theirs)
+                found |= {rank for rank, counts in launched.items() if counts - least}
+        return found
 
 
 def ranks_of(side: Iterable[Conduct]) -> tuple[int, ...]:

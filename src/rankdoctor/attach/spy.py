@@ -20,6 +20,7 @@ from rankdoctor.attach.observation import Activation, Thread
 from rankdoctor.model.text import shorten
 
 FORBIDDEN = "reading its memory is not permitted"
+TOO_SLOW = "py-spy did not answer in time"
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,9}")
 _MEMBERS = re.compile(r"\[[0-9, ]+]")
 _MOST_FRAMES = 256
@@ -68,7 +69,7 @@ def _dump(pid: int, timeout_s: float) -> bytes:
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s)
     except subprocess.TimeoutExpired as error:
-        raise Unreadable(f"py-spy did not answer within {timeout_s:.0f} s") from error
+        raise Unreadable(TOO_SLOW) from error
     except OSError as error:
         raise Unreadable(f"py-spy could not be started: {error.strerror}") from error
     if done.returncode:

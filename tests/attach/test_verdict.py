@@ -1,0 +1,111 @@
+"""Verdicts on made-up sights of a job, for what a machine without GPUs cannot show."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rankdoctor.attach.observation import Activation, Communicator, Count, Look, Member, Observation, Thread
+from rankdoctor.attach.sighting import combine
+from rankdoctor.attach.slurm import from_lines, to_lines
+from rankdoctor.attach.verdict import verdict
+from rankdoctor.model.source import Block, Frame
+
+SCRIPT = "/job/train.py"
+C10D = "/env/lib/python3.12/site-packages/torch/distributed/distributed_c10d.py"
+ON_RANK_0 = Block("if", 4, "if rank == 0:", by_rank=True)
+LINES = (
+    Frame(SCRIPT, 2, "main", "x = x.to(device)"),
+    Frame(SCRIPT, 5, "main", "print(loss.item())", (ON_RANK_0,)),
+    Frame(SCRIPT, 6, "main", "dist.all_gather(parts, x)", (ON_RANK_0,)),
+    Frame(SCRIPT, 7, "main", "dist.barrier()"),
+    Frame(SCRIPT, 8, "main", "data = shard.read()"),
+)
+COPY, LOG, GATHER, BARRIER, READ = (frame.line for frame in LINES)
+BENEATH = {GATHER: "all_gather", BARRIER: "barrier"}
+
+
+def member(rank, line, size, state="R", **facts):
+    frames = (*[Activation(C10D, 1, BENEATH[line]) for _ in range(line in BENEATH)], Activation(SCRIPT, line, "main"))
+    state = "S" if line == READ and state == "R" else state
+    looks = tuple(Look(turn / 2, state, turn / 2 * (state == "R"), threads=(Thread(frames),)) for turn in range(5))
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, **facts.pop("variables", {})}
+    return Member(100 + rank, 100 + rank, variables, looks, joined=True, on_gpu=True, **facts)
+
+
+def reply(launched, first_pid=100):
+    counts = tuple(Count(rank, dict(one), "10.0.0.1", first_pid + rank) for rank, one in enumerate(launched))
+    return (Communicator("0x1", len(counts), counts),)
+
+
+def node(lines, *replies, size=None, **facts):
+    members = tuple(member(rank, line, size or len(lines), **facts) for rank, line in enumerate(lines))
+    return Observation("node1", "port 1", members, LINES, replies)
+
+
+def judged(*nodes):
+    report = verdict(combine(nodes), "rankdoctor attach 100")
+    return report.status, report.findings[0].ranks if report.findings else None
+
+
+CROSSED = [{"AllReduce": 4, "AllGather": 1}, {"AllReduce": 5}, {"AllReduce": 5}]
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(
+    st.lists(st.sampled_from(["AllReduce", "AllGather", "Broadcast"]), max_size=12),
+    st.lists(st.tuples(st.integers(0, 12), st.sampled_from([COPY, LOG])), min_size=2, max_size=6),
+)
+def test_ranks_that_are_only_behind_in_one_sequence_of_calls_are_never_blamed(calls, ranks):
+    counts = reply([Counter(calls[:made]) for made, _ in ranks])
+    assert judged(node([line for _, line in ranks], counts, counts)) == ("undecided", ())
+
+
+def test_counts_that_cross_name_the_rank():
+    assert judged(node([LOG, COPY, COPY], reply(CROSSED), reply(CROSSED))) == ("stalled", (0,))
+
+
+def test_counts_of_another_job_are_not_used():
+    theirs = reply(CROSSED, first_pid=900)
+    assert judged(node([LOG, COPY, COPY], theirs, theirs)) == ("undecided", ())
+
+
+def test_counts_that_rise_show_progress_although_the_stacks_stand_still():
+    earlier, later = (reply([{"AllReduce": count}] * 3) for count in (5, 9))
+    assert judged(node([LOG, COPY, COPY], earlier, later)) == ("ok", None)
+
+
+def test_a_blocked_rank_is_named_while_the_others_wait_for_their_gpus():
+    assert judged(node([COPY, READ, COPY])) == ("stalled", (1,))
+
+
+def test_a_blocked_rank_that_has_launched_as_much_as_the_others_is_only_a_suspect():
+    level = reply([{"AllReduce": 5}] * 3)
+    assert judged(node([COPY, READ, COPY], level, level))[0] == "undecided"
+
+
+def test_gpus_whose_memory_is_busy_may_be_in_a_long_step():
+    assert judged(node([GATHER, BARRIER, BARRIER], gpu_activity=(100, 0))) == ("stalled", (0,))
+    assert judged(node([GATHER, BARRIER, BARRIER], gpu_activity=(100, 60)))[0] == "undecided"
+
+
+def test_one_node_of_several_proves_no_mismatch():
+    report = verdict(combine([node([GATHER, BARRIER, BARRIER], size=6)]), "rankdoctor attach 100")
+    assert report.status == "undecided" and "ranks 3-5 of 6 not seen" in report.gaps[0]
+    assert "--slurm-job" in report.next_steps[0]
+
+
+def test_a_rank_that_its_launcher_started_and_that_has_gone_is_named():
+    report = verdict(combine([node([BARRIER] * 2, size=3, variables={"LOCAL_WORLD_SIZE": 3})]), "")
+    assert (report.status, report.findings[0].cause, report.findings[0].ranks) == ("stalled", "rank-exited", (2,))
+
+
+def test_a_job_that_is_stopped_as_a_whole_is_said_to_be():
+    assert judged(node([COPY] * 2, state="T")) == ("stalled", (0, 1))
+
+
+def test_answers_of_nodes_survive_mixing_and_a_cut_one_is_dropped():
+    whole, cut = node([COPY] * 200), node([LOG] * 300)
+    lines = [[f"{task:2}: {line}" for line in to_lines([one])] for task, one in ((9, whole), (10, cut))]
+    mixed = [" 9: prolog says hello", lines[1][0], *lines[0], *lines[1][1:-1]]
+    assert from_lines("\n".join(mixed)) == from_lines("\r\n".join(mixed)) == {9: [whole]}
