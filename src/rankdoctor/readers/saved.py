@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from rankdoctor.readers.logs.collect import collect, with_structure
 from rankdoctor.readers.logs.endings import read_endings
 from rankdoctor.readers.logs.scan import Scanned
 from rankdoctor.readers.logs.timeouts import divergence_in, stall_in, timed_out, world_size
+from rankdoctor.readers.memory import no_collection
 
 _CALLS_KEPT = 50_000
 """Over all dumps. A small job is compared from its first recorded call, a large one over its last few steps."""
@@ -29,11 +31,12 @@ _MOST_UNUSABLE = 8
 Advance = Callable[[int], None]
 
 
+@no_collection()
 def read_saved(
     inputs: Sequence[Input], messages: Iterable[Message], hung: bool = False, advance: Advance = lambda done: None
 ) -> Evidence:
     """`advance` is told how many bytes have been read so far."""
-    results = list(_read_all(inputs, with_structure(messages), advance))
+    results = [_sharing_members(result) for result in _read_all(inputs, with_structure(messages), advance)]
     unusable = [result for result in results if isinstance(result, Unusable)]
     scanned = [result for result in results if isinstance(result, Scanned) and result.file.last_line]
     dumps = [result for result in results if isinstance(result, Dump)]
@@ -45,6 +48,13 @@ def read_saved(
         gaps[_MOST_UNUSABLE:] = [f"{len(gaps) - _MOST_UNUSABLE:,} more files could not be used"]
     evidence = _from_logs(collect(scanned, hung, gaps))
     return _with_dumps(evidence, dumps) if dumps else evidence
+
+
+def _sharing_members(result: Scanned | Dump | Unusable) -> Scanned | Dump | Unusable:
+    """Every dump lists all the ranks of the job, and one copy of that is enough."""
+    if not isinstance(result, Dump):
+        return result
+    return replace(result, groups={name: (about, sys.intern(ranks)) for name, (about, ranks) in result.groups.items()})
 
 
 def _nothing_to_read(inputs: Sequence[Input], unusable: Sequence[Unusable]) -> str:

@@ -1,7 +1,6 @@
 """Loads one dump as plain data and keeps only its last calls."""
 
 import contextlib
-import gc
 import io
 import json
 import math
@@ -13,8 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 from rankdoctor.model.calls import Call
 from rankdoctor.model.source import Frame, Stack
 from rankdoctor.readers.dumps.abridge import CUT, abridged
-from rankdoctor.readers.dumps.allowance import memory_allowance
 from rankdoctor.readers.logs.endings import is_users
+from rankdoctor.readers.memory import memory_allowance, no_collection
 from rankdoctor.readers.operations import agreed_size, operation
 
 _KEYS = (b"pg_config", b"pg_status", b"profiling_name", b"collective_seq_id", b"comm_lib_version", b"nccl_version")
@@ -70,10 +69,8 @@ def load_dump(data: bytes, name: str, rank: int, depth: int) -> Dump:
     return _loaded(data, name, rank, depth)
 
 
+@no_collection()
 def _loaded(data: bytes, name: str, rank: int, depth: int) -> Dump:
-    # A dump is hundreds of thousands of containers with no cycle among them; collecting would double the time.
-    collecting = gc.isenabled()
-    gc.disable()
     try:
         if data.startswith(b"\x80"):
             with memory_allowance(_SPARE_BYTES + _MOST_GROWTH * len(data)):
@@ -83,9 +80,6 @@ def _loaded(data: bytes, name: str, rank: int, depth: int) -> Dump:
         raise BrokenDump("is cut short or damaged") from error
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, MemoryError, RecursionError) as error:
         raise BrokenDump("is damaged, or in a format that is not known") from error
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _reduced(data: dict[str, Any], name: str, rank: int, depth: int) -> Dump:

@@ -1,9 +1,7 @@
-"""Bounds the memory that unpickling can take.
-
-One damaged byte in a memo index makes Python's unpickler allocate and clear up to 64 GiB.
-"""
+"""Keeps the memory of reading in bounds, and cheap."""
 
 import contextlib
+import gc
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +9,10 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def memory_allowance(most_bytes: int) -> Iterator[None]:
-    """On Linux, growing by more than this raises MemoryError."""
+    """On Linux, growing by more than this raises MemoryError.
+
+    One damaged byte in a memo index makes Python's unpickler allocate and clear up to 64 GiB.
+    """
     if sys.platform != "linux" or not (usage := Path("/proc/self/statm")).exists():
         yield
         return
@@ -25,3 +26,15 @@ def memory_allowance(most_bytes: int) -> Iterator[None]:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    """Dumps and hits are millions of containers with no cycle among them; collecting would double the time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
