@@ -106,7 +106,7 @@ def observe(job: Job, seconds: float, asks_ras: bool = True) -> Observation:
     members = tuple(_member(rank, one, job, gpus) for rank, one in zip(job.ranks, subjects, strict=True))
     remedies: tuple[str, ...] = ()
     if closed := [member.pid for member in members if member.unread == spy.FORBIDDEN]:
-        why, remedies = way_in(circumstances(closed[0]), closed[:1])
+        why, remedies = way_in(circumstances(closed[0]), closed)
         members = tuple(replace(one, unread=f"{one.unread}: {why}") if one.pid in closed else one for one in members)
     sources = tuple(_sources(members, gaps))
     return Observation(

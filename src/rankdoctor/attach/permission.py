@@ -53,20 +53,23 @@ def way_in(here: Circumstances, pids: Sequence[int]) -> tuple[str, tuple[str, ..
         return "kernel.yama.ptrace_scope is 3, which holds until a reboot", ()
     if here.may_trace_all:
         return "a security policy (SELinux, AppArmor or seccomp) forbids it", ("dmesg | grep -i 'ptrace\\|denied'",)
-    if here.in_container or here.is_root:
-        why = "this container lacks CAP_SYS_PTRACE" if here.in_container else "this shell lacks CAP_SYS_PTRACE"
-        ways = [f"docker exec --privileged --user root CONTAINER {attach}  # from the host"]
-        ways += ["next time: docker run --cap-add SYS_PTRACE, or add SYS_PTRACE to the pod's capabilities"]
-        ways = ways if here.in_container else [f"{attach}  # from a root shell that has CAP_SYS_PTRACE"]
+    if here.in_container:
+        ways = [
+            f"docker exec --privileged --user root CONTAINER {attach}  # from the host",
+            "docker run --cap-add SYS_PTRACE ...  # next time; in Kubernetes, add it to the pod's capabilities",
+        ]
     else:
-        why = (
-            "they belong to another user"
-            if not here.same_user
-            else f"kernel.yama.ptrace_scope is {here.yama}"
-            if here.yama and here.dumpable
-            else "they are not dumpable, or have rights that this shell lacks"
-        )
-        ways = [f"sudo {attach}"]
+        ways = [f"{attach}  # from a root shell that has CAP_SYS_PTRACE" if here.is_root else f"sudo {attach}"]
     if here.yama == 1 and here.same_user and here.dumpable:
         ways += [f"{_IN_THE_SCRIPT}  # without root: put this at the top of the script, for its next run"]
-    return why, tuple(ways)
+    return _obstacle(here), tuple(ways)
+
+
+def _obstacle(here: Circumstances) -> str:
+    if here.is_root:
+        return f"this {'container' if here.in_container else 'shell'} lacks CAP_SYS_PTRACE"
+    if not here.same_user:
+        return "it belongs to another user"
+    if here.yama and here.dumpable:
+        return f"kernel.yama.ptrace_scope is {here.yama}"
+    return "it is not dumpable, or has rights that this shell lacks"

@@ -36,9 +36,8 @@ def verdict(sighting: Sighting, again: str) -> Report:
     """`again` is the command that looks at the same job."""
     findings = tuple(_completed(finding, sighting) for finding in _findings(sighting))
     status = _status(sighting, findings)
-    steps: list[str] = []
+    steps = list(sighting.remedies)
     if status != "ok" and not (findings and findings[0].confidence == "certain"):
-        steps += sighting.remedies
         if sighting.unseen and "--slurm-job" not in again:
             steps.append("rankdoctor attach  # on each of the job's other nodes; under SLURM, add --slurm-job ID")
         if not sighting.remedies:
