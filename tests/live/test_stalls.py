@@ -1,8 +1,10 @@
 """A late rank gets a notice with its line, and is stopped only when the user has asked for that."""
 
+import contextlib
 import os
 import signal
 
+import psutil
 import pytest
 
 from live.launching import HARNESS, ON_GPU, under_run, watched
@@ -21,7 +23,10 @@ STALLS = [
 
 
 def shared_memory_of(job):
-    paths = {mapping.path for process in job.processes() for mapping in process.memory_maps()}
+    paths = set()
+    for process in job.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            paths.update(mapping.path for mapping in process.memory_maps())
     return {path for path in paths if path.startswith("/dev/shm/") and os.path.exists(path)}
 
 
