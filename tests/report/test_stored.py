@@ -7,8 +7,10 @@ import pytest
 from explain.explaining import CASES, explain
 
 from rankdoctor.model.inspection import Inspection, Item, Link, Route, Speed
+from rankdoctor.model.picture import Arrow, Picture, StackGroup, Timeline
 from rankdoctor.model.report import Report
 from rankdoctor.report.json_format import read_report, write_report
+from rankdoctor.report.page.render import to_html
 
 FIRST_RELEASE = Path(__file__).parent / "stored" / "first_release.json"
 """What `rankdoctor demo --report-dir` wrote before reports had a picture or an inspection."""
@@ -45,6 +47,11 @@ def test_a_report_whose_keys_were_reordered(order, tmp_path):
 def test_a_log_in_json_lines_is_no_report(tmp_path):
     report = CASES["cuda_oom"].explain(tmp_path, '{"status": "starting"}\n' + CASES["cuda_oom"].text)
     assert report["findings"][0]["cause"] == "cuda-oom"
+
+
+def test_a_picture_with_empty_parts_can_be_drawn():
+    picture = Picture(0, (Timeline("its group", 1, ()),), (Arrow((), (), ""),), (StackGroup((), ""),))
+    assert "On its group" in to_html(Report("failed", picture=picture))
 
 
 def test_an_inspection_comes_back_as_it_was(tmp_path):
