@@ -147,6 +147,15 @@ def test_without_heal_the_setting_is_found_after_the_job_and_nothing_is_restarte
     assert "restarted" not in job.stderr and not job.report["environment"]
 
 
+def test_heal_tests_each_rank_with_its_own_variables(start):
+    ranks = f'if [ "$RANK" = 0 ]; then export NCCL_PROTO=LL; fi; exec {sys.executable} {HARNESS} "$0"'
+    layout = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    command = [*layout, "--no-python", "sh", "-c", ranks, "healthy.uneven_inputs_with_join"]
+    job = start([*RANKDOCTOR, "run", "--heal", "--report-dir", "out", *command], env=simulated("odd-setting"))
+    assert job.wait() == 0, job.stderr
+    assert (job.finding["cause"], job.finding["unset"]) == ("nccl-env-mismatch", ["NCCL_PROTO"])
+
+
 HEALED = """
 import os, signal, torch, torch.distributed as dist
 os.environ["GLOO_SOCKET_IFNAME"] = "ib7"

@@ -38,6 +38,11 @@ CAUSE = Cause(
             fix="Install that network's library or plugin on every node, or unset NCCL_NET.",
         ),
         Sign(
+            Message("Failed to initialize any NET plugin"),
+            "NCCL found no network that it may use on {who}, as when NCCL_NET names one that is not there",
+            fix="Install that network's library or plugin on every node, or unset NCCL_NET.",
+        ),
+        Sign(
             Message("No rendezvous handler for", r"Error: No rendezvous handler for (?P<scheme>tcp|env)://"),
             "this torch was built without the {scheme}:// rendezvous, as early Windows builds were",
             fix="Install a newer torch, or pass a file:// init_method.",

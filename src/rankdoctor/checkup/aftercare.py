@@ -1,6 +1,5 @@
 """After a job whose transport failed at its start: checks the same ranks, and says how it could be run again."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -9,11 +8,11 @@ from rankdoctor.checkup.supervision import run_check
 from rankdoctor.launch.options import Options
 from rankdoctor.model.report import Finding, Quote, Report, has_error
 from rankdoctor.model.wiring import Layout
+from rankdoctor.probes.host import has_nvidia_driver
 from rankdoctor.watcher.attempt import Attempt
 from rankdoctor.watcher.outcome import Outcome
 
 _WAIT_S = 45.0
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -31,24 +30,28 @@ def patient_of(attempt: Attempt, outcome: Outcome, layout: Layout | None, option
     if outcome.transport != "at-start" or not outcome.findings or event is None:
         return None
     first, backend = outcome.findings[0], event["backend"]
-    is_open = first.confidence != "certain" and (
-        backend == "nccl" or (not backend and os.path.exists("/dev/nvidiactl"))
-    )
-    if (
-        backend not in ("nccl", "gloo", "")
-        or not (options.heal or is_open)
-        or not (layout or len(events) == attempt.size)
-    ):
+    is_nccl = backend == "nccl" or (not backend and has_nvidia_driver())
+    is_open = first.confidence != "certain" or first.cause == "rank-exception"
+    sees_all = layout is not None or len(events) == attempt.size
+    if backend not in ("nccl", "gloo", "") or not sees_all or not (options.heal or (is_nccl and is_open)):
         return None
     envs = {rank: (one or event)["env"] for rank, one in events.items()}
-    is_shared = len({env.get(_VISIBLE) for env in envs.values()}) == 1
+    variables = {name: value for env in envs.values() for name, value in env.items()}
+    differing = [name for name in variables if len({env.get(name) for env in envs.values()}) > 1]
     places = tuple(
-        Place(_local_rank(env, index), None if is_shared else env.get(_VISIBLE), rank)
+        Place(_local_rank(env, index), {name: env.get(name) for name in differing}, rank)
         for index, (rank, env) in enumerate(envs.items())
     )
-    variables = {name: value for name, value in event["env"].items() if is_shared or name != _VISIBLE}
-    request = Request(None, layout, "", None, places, attempt.size, variables, backend or None, options.share_gpu)
-    return Patient(replace(request, wait_s=_WAIT_S), first.cause, bool(outcome.wait))
+    request = Request(
+        layout=layout,
+        places=places,
+        size=attempt.size,
+        variables=variables,
+        backend=backend or None,
+        share_gpu=options.share_gpu,
+        wait_s=_WAIT_S,
+    )
+    return Patient(request, first.cause, bool(outcome.wait))
 
 
 def _local_rank(env: Mapping[str, str], index: int) -> int:

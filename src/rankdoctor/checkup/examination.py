@@ -177,10 +177,9 @@ class _Examination:
             if self._backend != "nccl":
                 return
             if not build.devices or not build.nccl:
-                yield replace(_why_no_nccl(node), hosts=hosts, ranks=tuple(places))
-            beyond = [
-                rank for rank, one in places.items() if one.visible is None and one.local_rank >= len(build.devices)
-            ]
+                yield replace(_why_no_nccl(node, min(places, default=0)), hosts=hosts, ranks=tuple(places))
+            choosing = {rank: one for rank, one in places.items() if "CUDA_VISIBLE_DEVICES" not in one.variables}
+            beyond = [rank for rank, one in choosing.items() if one.local_rank >= len(build.devices)]
             if beyond and not self._request.share_gpu:
                 gpus = count_of(len(build.devices), "GPU")
                 summary = f"{node.name} shows {gpus}, which leaves none for {name_ranks(beyond)}"
@@ -229,9 +228,9 @@ def _should_have_nccl(node: Facts) -> bool:
     return bool(build.nccl and (build.devices or has_gpus)) or build.error == _CUDA_HANGS
 
 
-def _why_no_nccl(node: Facts) -> Finding:
+def _why_no_nccl(node: Facts, rank: int) -> Finding:
     error = node.build.error
-    if named := conclusions.named_by_text([LogText(node.name, error)]):
+    if named := conclusions.named_by_text([LogText(node.name, error, rank)]):
         return named
     if error == _CUDA_HANGS:
         cause, summary = "gpu-fault", f"on {node.name}, {error}"

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from rankdoctor.launch import slurm
 from rankdoctor.model.errors import BadInput
+from rankdoctor.model.trials import Changes
 from rankdoctor.model.wiring import Layout
 
 _NO_SCRIPT = "-"
@@ -18,8 +19,8 @@ class Place:
     """Where one rank works."""
 
     local_rank: int
-    visible: str | None = None
-    """Its own CUDA_VISIBLE_DEVICES, if that differs from the node's."""
+    variables: Changes = field(default_factory=dict)
+    """Those in which the ranks of its node differ."""
     rank: int | None = None
     """Its rank in the job that failed. Otherwise ranks are numbered node by node."""
 

@@ -131,11 +131,10 @@ class Trials:
     def _start(self, rank: int, number: int, group: Sequence[int], setup: Setup) -> _Worker:
         place, log = self._places[rank], Path(self._folder, f"{self.rounds}-{rank}.log")
         log.touch()
-        variables = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": str(log), **setup.changes}
+        logging = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": str(log)}
+        variables = {**place.variables, **logging, **setup.changes}
         if self._share_gpu:
             variables["NCCL_HOSTID"] = f"rankdoctor-{rank}"
-        if place.visible is not None:
-            variables["CUDA_VISIBLE_DEVICES"] = place.visible
         gpu = place.local_rank * (not self._share_gpu) if setup.on_gpu else None
         store = functools.partial(self._conference.open_store, f"{self.rounds}-{number}")
         task = Task(setup.backend, group.index(rank), len(group), gpu, setup.large_bytes, variables, store)

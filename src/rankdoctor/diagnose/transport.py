@@ -14,6 +14,7 @@ Doubt = Literal["", "at-start", "later"]
 _CAUSES = frozenset(
     {"wrong-interface", "hostname-resolution", "container-network", "firewall", "p2p-broken", "nvls-failure"}
     | {"shm-too-small", "ib-config", "ib-link-error", "memlock-limit", "nccl-env-mismatch", "duplicate-gpu"}
+    | {"library-missing"}
 )
 _FROM_BACKEND = re.compile(r"NCCL error|nccl\w+Error|Gloo connect|gloo/transport|DistBackendError")
 

@@ -54,6 +54,10 @@ def container(root: Path = _ROOT) -> str:
     return next((kind for name, kind in _CONTAINER_FILES.items() if os.path.exists(root / name)), "")
 
 
+def has_nvidia_driver() -> bool:
+    return os.path.exists("/dev/nvidiactl")
+
+
 def _text(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()

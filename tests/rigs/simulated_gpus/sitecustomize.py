@@ -3,7 +3,7 @@
 NCCL is played by Gloo on the CPU. A hang is real: the kernel drops whatever arrives on the rank's sockets.
 
 SIMULATED_GPUS   how many (3)
-SIMULATED_FAULT  p2p-hang, p2p-corrupt, old-gpu, old-nccl, ib-error, stopped or slow; then `:N` for GPU N alone
+SIMULATED_FAULT  p2p-hang, p2p-corrupt, old-gpu, old-nccl, ib-error, odd-setting or stopped; `:N` limits it to GPU N
 SIMULATED_ROOT   a folder that stands for / when /sys is read
 """
 
@@ -17,7 +17,6 @@ import signal
 import socket
 import struct
 import sys
-import time
 from pathlib import Path
 
 from rankdoctor.model.facts import Build, Device
@@ -70,6 +69,8 @@ def connect_as_nccl(make_group, size, rank, *others):
         raise RuntimeError("NCCL error: unhandled cuda error\nLast error:\nCuda failure 'invalid device function'")
     if has("ib-error") and size > 1 and os.environ.get("NCCL_IB_DISABLE") != "1" and "NCCL_NET" not in os.environ:
         raise RuntimeError("NCCL error: unhandled system error\nLast error:\nCall to ibv_modify_qp failed with 110")
+    if has("odd-setting") and os.environ.get("NCCL_PROTO") == "LL":
+        raise RuntimeError("NCCL error: internal error")
     before, group = descriptors(), make_group(size, rank, *others)
     if os.environ.get("NCCL_DEBUG") == "INFO" and size > 1:
         route = "P2P/CUMEM" if uses_p2p() else "SHM/direct/direct"
@@ -82,7 +83,7 @@ def connect_as_nccl(make_group, size, rank, *others):
 
 def play_nccl(dist):
     c10d = dist.distributed_c10d
-    init, helper, all_reduce, send = dist.init_process_group, c10d._new_process_group_helper, dist.all_reduce, dist.send
+    init, helper, all_reduce = dist.init_process_group, c10d._new_process_group_helper, dist.all_reduce
 
     def init_process_group(backend=None, *args, **kwargs):
         """A script that chose Gloo for want of a GPU would have chosen NCCL."""
@@ -100,12 +101,8 @@ def play_nccl(dist):
             tensor[777] += 1
         return result
 
-    def slowly(tensor, *args, **kwargs):
-        time.sleep(has("slow") and tensor.numel() > 1000)
-        return send(tensor, *args, **kwargs)
-
     dist.init_process_group, c10d._new_process_group_helper = init_process_group, new_group
-    dist.all_reduce, dist.send = corrupting, slowly
+    dist.all_reduce = corrupting
 
 
 class AfterTorch(importlib.abc.MetaPathFinder):
