@@ -9,12 +9,12 @@ from rankdoctor.cluster.outcomes import with_losses
 from rankdoctor.match import waits
 from rankdoctor.match.scene import weigh
 from rankdoctor.model.calls import Call
-from rankdoctor.model.ranks import Ending
+from rankdoctor.model.ranks import Ending, Raised
 from rankdoctor.model.snapshot import ChannelId, GroupId, Made, Scene, Snapshot, Track
 from rankdoctor.model.waits import LateRank
 from rankdoctor.model.wiring import LostNode
 from rankdoctor.watcher.court import Court, Limits, is_proof
-from rankdoctor.watcher.outcome import Outcome, ongoing, outcome_of
+from rankdoctor.watcher.outcome import Outcome, concluded, ongoing, outcome_of
 
 FIRST, SECOND = (ChannelId(GroupId(1, name, 0), (), "nccl") for name in "12")
 GLOO = ChannelId(GroupId(1, "3", 0), (), "gloo")
@@ -91,6 +91,35 @@ def test_a_lost_node_is_a_finding_only_if_a_rank_waits_for_it(snapshot, waits_fo
     outcome = with_losses(Outcome(), Scene(3, {0: snapshot, 1: still(1, {})}), LOST, Limits(10, 30))
     assert [finding.ranks for finding in outcome.findings] == [(2,)] * waits_for_it
     assert outcome.stop == waits_for_it and outcome.gaps
+
+
+def _stalled_court():
+    """Rank 0 has waited for a minute in its fifth call, which rank 1 has not made."""
+    court, late = Court(LIMITS, 0), still(1, {FIRST: Track(4, 4)}, "sleeping")
+    scene = Scene(2, {0: still(0, {FIRST: track(5)}), 1: late})
+    court.rule(scene, weigh(scene, 10), 0)
+    goes_on = replace(track(6), calls={**track(5).calls, **track(6).calls})
+    return court, replace(still(0, {FIRST: goes_on}), quiet_s=0.0, still_s=0.0), late
+
+
+def test_a_rank_that_runs_on_after_nccls_timeout_does_not_end_the_stall():
+    court, waiter, late = _stalled_court()
+    scene = Scene(2, {0: waiter, 1: late})
+    court.rule(scene, weigh(scene, 10), 1)
+    assert ongoing(court, lambda evidence: evidence).wait
+    error = Raised("DistBackendError", "NCCL communicator was aborted on rank 0.")
+    ended = Ending("signal", 15, sender="the launcher", knock_on=True)
+    scene = Scene(2, {0: replace(waiter, ending=Ending("exception", error=error)), 1: replace(late, ending=ended)})
+    court.conclude(scene, weigh(scene, 10), 2)
+    findings = concluded(court, 1, lambda evidence: evidence).findings
+    assert [(one.cause, one.severity, one.ranks) for one in findings] == [("rank-stuck", "error", (1,))]
+
+
+def test_a_stall_ends_when_the_late_rank_makes_that_call_even_if_it_is_late_for_the_next():
+    court, waiter, late = _stalled_court()
+    scene = Scene(2, {0: waiter, 1: replace(late, tracks={FIRST: track(5)}, quiet_s=0.0)})
+    court.rule(scene, weigh(scene, 10), 1)
+    assert ongoing(court, lambda evidence: evidence) == Outcome()
 
 
 def test_a_look_replays_the_waits_once_however_many_ranks_have_vanished():

@@ -166,7 +166,7 @@ class _Replay:
             return None
         node = min(heads, key=lambda head: head.made.call.at_ns)
         group = node.channel.group(self._scene.size)
-        return Wait(rank, node.made.call, group, self._needs(node))
+        return Wait(rank, node.made.call, group, self._needs(node), node.made.position)
 
     def _run(self) -> None:
         queues = [*(queue for lanes in self._lanes.values() for queue in lanes.values()), *self._held.values()]

@@ -22,7 +22,7 @@ class Wait:
     group: Group
     needs: tuple[int, ...]
     number: int = 0
-    """The call's place in its group's sequence, where a log gives it."""
+    """The call's place in its group's sequence, or among its pair's messages; 0 if that is not known."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from rankdoctor.model.snapshot import Scene
 
 _SETTLE_S = 2.0
 _SETTLE_TIE_S = 5.0
+_MOST_WAITS_CHECKED = 16
 _LAUNCHER_S = 3.0
 """Time for a launcher to end the job itself after a rank has failed."""
 
@@ -86,7 +87,7 @@ class Court:
             self.ruling, self.closed = Ruling(evidence, overdue), overdue
         elif self._has_timed_out(scene, evidence):
             self.ruling, self.closed = Ruling(_fatal(evidence, evidence), True), True
-        elif not failed:
+        elif not failed and (evidence.stall or evidence.cycle or not _is_still_unanswered(earlier, scene)):
             self.ruling, self.closed = Ruling(evidence), bool(evidence.stall and evidence.stall.fatal)
 
     def conclude(self, scene: Scene, evidence: Evidence, clock_s: float) -> None:
@@ -137,6 +138,19 @@ def _time_to_settle(scene: Scene, evidence: Evidence) -> float:
         return _SETTLE_TIE_S if tie else _SETTLE_S
     # A rank that destroys its groups in a `finally` block is about to raise for good.
     return 1.0 if any(state.caught and state.ending for state in evidence.ranks.values()) else 0.0
+
+
+def _is_still_unanswered(earlier: Evidence, scene: Scene) -> bool:
+    """When torch aborts an NCCL call, the rank that waited moves again for a moment. Its wait has not ended."""
+    waits = earlier.stall.waits if earlier.stall else earlier.cycle.waits if earlier.cycle else ()
+    now = current_waits(scene) if waits else {}
+    return any(
+        wait.group.backend == "nccl"
+        and (same := now.get(wait.rank)) is not None
+        and (same.group, same.number, same.call.op) == (wait.group, wait.number, wait.call.op)
+        and not set(same.needs).isdisjoint(wait.needs)
+        for wait in waits[:_MOST_WAITS_CHECKED]
+    )
 
 
 def _waiters_gave_up(earlier: Evidence, now: Evidence, scene: Scene) -> bool:
