@@ -65,6 +65,12 @@ def test_counts_that_cross_name_the_rank():
     assert judged(node([LOG, COPY, COPY], reply(CROSSED), reply(CROSSED))) == ("stalled", (0,))
 
 
+def test_ranks_in_one_barrier_are_told_apart_only_by_their_counts():
+    level, uneven = reply([{"AllReduce": 5}] * 3), reply([{"AllReduce": count} for count in (5, 4, 5)])
+    assert judged(node([BARRIER] * 3, level, level)) == ("undecided", ())
+    assert judged(node([BARRIER] * 3, uneven, uneven)) == ("stalled", (1,))
+
+
 def test_counts_of_another_job_are_not_used():
     theirs = reply(CROSSED, first_pid=900)
     assert judged(node([LOG, COPY, COPY], theirs, theirs)) == ("undecided", ())

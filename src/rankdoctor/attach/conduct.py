@@ -16,7 +16,7 @@ State = Literal["moving", "computing", "waiting", "spinning", "blocked", "sleepi
 
 _BUSY_SHARE = 0.15
 _FEWEST_STACKS = 3
-_STRAY_WAKEUPS = 3
+_STRAY_WAKEUPS_PER_S = 5
 _STRAY_BYTES = 1 << 16
 _GPU_WAIT = "a wait for the GPU"
 
@@ -104,11 +104,12 @@ def _state(member: Member, looks: Sequence[Look], place: Place, changed_place: b
     marks = len({mark_of(look) for look in looks})
     has_moved = changed_place or marks > 1
     if place.kind in ("collective", "backward") or (place.kind == "gpu" and member.on_gpu):
-        if member.on_gpu or place.call.op in SET_UP:
-            return "moving" if has_moved else "waiting"
-        # Gloo leaves a waiting thread asleep, so one that wakes has seen calls finish.
-        has_woken = last.wakeups - first.wakeups > _STRAY_WAKEUPS
-        is_active = is_busy or has_woken or last.gloo_cpu_s - first.gloo_cpu_s > enough_s
+        # Gloo leaves a waiting thread asleep and CUDA keeps it spinning, so one that wakes has seen calls finish.
+        # Setting up a group polls, and so do NCCL's blocking calls in some releases of torch.
+        may_poll = place.call.op in SET_UP or (member.on_gpu and place.kind == "collective")
+        has_woken = last.wakeups - first.wakeups > _STRAY_WAKEUPS_PER_S * max(1.0, last.at_s - first.at_s)
+        works = not member.on_gpu and (is_busy or last.gloo_cpu_s - first.gloo_cpu_s > enough_s)
+        is_active = not may_poll and (has_woken or works)
         return "moving" if has_moved or is_active else "waiting"
     if is_busy:
         # torch lets go of the GIL while it waits for a GPU.

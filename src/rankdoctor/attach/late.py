@@ -31,7 +31,9 @@ def waits_of(waiting: Sequence[Conduct], needs: tuple[int, ...]) -> tuple[Wait, 
 def stall_findings(sighting: Sighting, late: Sequence[Conduct], waiting: Sequence[Conduct]) -> tuple[Finding, ...]:
     if stopped := [one for one in late if one.state == "stopped"]:
         late = stopped
-    is_awaited_at_init = any(one.call.op == "init_process_group" for one in waiting)
+    is_awaited_at_init = any(one.call.op == "init_process_group" for one in waiting) or all(
+        one.call.via == "ddp-init" and one.member.joined for one in waiting
+    )
     stall = Stall(
         tuple(_late_rank(one, is_awaited_at_init) for one in late), waits_of(waiting, ranks_of(late)), sighting.seconds
     )
@@ -45,6 +47,9 @@ def stall_findings(sighting: Sighting, late: Sequence[Conduct], waiting: Sequenc
     is_cleared = is_level and all(one.runs_ahead for one in waiting)
     # Where some ranks move and others rest, the resting ones may only be between two steps.
     is_unclear = len(findings) > 1
+    # A rank that spends each step in one wait can be found there every time, as the moving ones mostly are.
+    usual = {one.place.stack for one in late if one.state == "moving"}
+    is_unclear |= all(one.member.on_gpu and one.place.stack in usual for one in waiting)
     # Most ranks blocked in native code may be in a library's collective that is not known to us.
     is_unclear |= sum(one.state == "blocked" and one.place.kind != "loader" for one in late) > len(waiting)
     return tuple(replace(one, confidence="possible") for one in findings) if is_cleared or is_unclear else findings

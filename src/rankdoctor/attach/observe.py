@@ -14,7 +14,16 @@ from rankdoctor.attach import ras, spy
 from rankdoctor.attach.jobs import Job
 from rankdoctor.attach.observation import Communicator, Look, Member, Observation, Thread, Worker
 from rankdoctor.attach.permission import circumstances, way_in
-from rankdoctor.attach.places import SET_UP, is_fetching, is_python_itself, is_relevant, mark_of, place_of
+from rankdoctor.attach.places import (
+    BLOCKING,
+    SET_UP,
+    Place,
+    is_fetching,
+    is_python_itself,
+    is_relevant,
+    mark_of,
+    place_of,
+)
 from rankdoctor.attach.processes import Process, thread_names, thread_number
 from rankdoctor.model.facts import GpuFacts
 from rankdoctor.model.source import Frame
@@ -96,7 +105,9 @@ def observe(job: Job, seconds: float, asks_ras: bool = True) -> Observation:
             time.sleep(max(0.0, began + seconds * turn / (LOOKS - 1) - time.monotonic()))
             list(readers.map(_Subject.look, subjects))
             list(readers.map(_Subject.look, [worker for one in subjects for worker in one.workers.values()]))
-            if on_gpu and asks_ras and turn in (1, LOOKS - 1) and _needs_counts(subjects):
+            # Counts tell something only in pairs, so the last turn completes a pair that any earlier one began.
+            is_due = turn == LOOKS - 1 if replies else 0 < turn < LOOKS - 1 and _needs_counts(subjects)
+            if on_gpu and asks_ras and is_due and _may_ask(subjects):
                 try:
                     address = ras.address_of([one.pid for one in subjects])
                     replies.append(ras.ask(address, ras.nccl_version(subjects[0].pid), _RAS_TIMEOUT_S))
@@ -115,11 +126,19 @@ def observe(job: Job, seconds: float, asks_ras: bool = True) -> Observation:
 
 
 def _needs_counts(subjects: Sequence[_Subject]) -> bool:
-    """RAS runs inside the job, so it is left alone while ranks move or form groups, and when stacks tell enough."""
-    still = [one.looks[-1] for one in subjects if len({mark_of(look) for look in one.looks}) == 1]
-    places = [place_of(look.threads[0].frames, {}) for look in still if look.threads]
-    is_open = any(not place.shows_the_call for place in places) and not any(one.call.op in SET_UP for one in places)
-    return is_open and not any(one.looks[-1].state in "Tt" for one in subjects)
+    """RAS runs inside the job, so it is left alone while all ranks move, and when their stacks tell enough."""
+    still = [one.looks[-1] for one in subjects if len({mark_of(look) for look in one.looks if look.threads}) == 1]
+    return any(not place.shows_the_call or place.call.op in BLOCKING for place in _places(still))
+
+
+def _may_ask(subjects: Sequence[_Subject]) -> bool:
+    """Not while a communicator may be half made. A stopped rank would not answer."""
+    looks = [one.looks[-1] for one in subjects]
+    return not any(look.state in "Tt" for look in looks) and not any(one.call.op in SET_UP for one in _places(looks))
+
+
+def _places(looks: Iterable[Look]) -> Iterator[Place]:
+    return (place_of(look.threads[0].frames, {}) for look in looks if look.threads)
 
 
 def _member(rank: Process, subject: _Subject, job: Job, gpus: GpuFacts) -> Member:

@@ -18,6 +18,8 @@ Sources = Mapping[tuple[str, int], Frame]
 
 SET_UP = ("init_process_group", "new_group")
 LEAVING = "destroy_process_group"
+BLOCKING = ("barrier", LEAVING)
+"""On NCCL these return only when all that the rank has launched is done."""
 _STANDARD_LIBRARY = re.compile(r".*/lib(64)?/python3\.\d+t?/(?!site-packages/|dist-packages/)")
 _C10D = "/torch/distributed/distributed_c10d.py"
 _NAMED = {
@@ -129,6 +131,7 @@ def place_of(frames: Sequence[Activation], sources: Sources) -> Place:
         numbers = public[-1].numbers
         root = numbers.get("src", numbers.get("dst"))
         call = replace(call, op=operation(public[-1].function), root=root)
+        call = replace(call, api=public[-1].function) if call.via == "object" else call
         return Place("collective", stack, call, own_group, library=library)
     if _owner(top.file) == "torch" and top.function in _DDP:
         op, via = _DDP[top.function]

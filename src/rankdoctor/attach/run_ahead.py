@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from rankdoctor.attach.conduct import Conduct
 from rankdoctor.attach.deadlock import majority_aside
 from rankdoctor.attach.facts import whereabouts
-from rankdoctor.attach.places import LEAVING
+from rankdoctor.attach.places import BLOCKING, LEAVING
 from rankdoctor.attach.sighting import Launched, Sighting, ranks_of
 from rankdoctor.causes import collective_mismatch, uneven_inputs
 from rankdoctor.causes._calls import call_name
@@ -18,23 +18,28 @@ from rankdoctor.causes._parting import Fork, Path, forks
 from rankdoctor.model.report import Finding
 from rankdoctor.model.text import name_ranks, ranks_with
 
-_BLOCKING = ("barrier", LEAVING)
-
 
 def counted_mismatch(sighting: Sighting) -> Finding | None:
     for launched in sighting.launched:
         if launched.keys() <= sighting.ranks.keys() and (found := _other_kinds(sighting, launched)):
             return found
     whole = [launched for launched in sighting.launched if len(launched) == sighting.size]
-    return _past_a_blocking_call(sighting, whole[0]) if len(whole) == 1 else None
+    if len(whole) != 1 or not whole[0].keys() >= sighting.ranks.keys():
+        return None
+    return _past_a_blocking_call(sighting, whole[0]) or _uneven_at_a_blocking_call(sighting, whole[0])
+
+
+def _by_counts(launched: Launched) -> list[list[int]]:
+    """Ranks that have launched the same, the fewest ranks first."""
+    alike = defaultdict(list)
+    for rank, counts in launched.items():
+        alike[frozenset((+counts).items())].append(rank)
+    return sorted(alike.values(), key=len)
 
 
 def _other_kinds(sighting: Sighting, launched: Launched) -> Finding | None:
     """Each of two ranks has launched more of some kind than the other, so neither is merely behind."""
-    alike = defaultdict(list)
-    for rank, counts in launched.items():
-        alike[frozenset((+counts).items())].append(rank)
-    sides = sorted(alike.values(), key=len)
+    sides = _by_counts(launched)
     many = sides[-1]
     crossed = [
         side for side in sides if launched[side[0]] - launched[many[0]] and launched[many[0]] - launched[side[0]]
@@ -53,8 +58,8 @@ def _other_kinds(sighting: Sighting, launched: Launched) -> Finding | None:
 def _past_a_blocking_call(sighting: Sighting, launched: Launched) -> Finding | None:
     """Some ranks wait in a barrier or are leaving. Others have launched as much, but without making that call."""
     sides = sighting.sides()
-    held = [side for side in sides if side[0].call.op in _BLOCKING and not side[0].place.own_group]
-    if len(sides) != 2 or len(held) != 1 or not launched.keys() >= sighting.ranks.keys():
+    held = [side for side in sides if side[0].call.op in BLOCKING and not side[0].place.own_group]
+    if len(sides) != 2 or len(held) != 1:
         return None
     (blocked,), (rest,) = held, [side for side in sides if side is not held[0]]
     is_leaving = blocked[0].call.op == LEAVING
@@ -70,13 +75,26 @@ def _past_a_blocking_call(sighting: Sighting, launched: Launched) -> Finding | N
     return _finding(sighting, summary, majority_aside([ranks_of(side) for side in sides]), *sides)
 
 
+def _uneven_at_a_blocking_call(sighting: Sighting, launched: Launched) -> Finding | None:
+    """All are in one barrier, or all are leaving, after different numbers of collectives."""
+    (everyone, *others), sides = sighting.sides(), _by_counts(launched)
+    call = everyone[0].call
+    if others or len(sides) < 2 or call.op not in BLOCKING or everyone[0].place.own_group:
+        return None
+    few, many = (f"{name_ranks(side)} after {launched[side[0]].total():,}" for side in (sides[0], sides[-1]))
+    summary = f"the ranks reached {call_name(call)} after different numbers of collectives: {few}, {many}"
+    culprits, cause = majority_aside(sides), uneven_inputs.CAUSE
+    places = whereabouts([[sighting.ranks[rank] for rank in side] for side in (sides[0], sides[-1])])
+    return Finding(cause.id, "warning", "likely", summary, cause.advice, culprits, locations=places)
+
+
 def _finding(
     sighting: Sighting, summary: str, culprits: tuple[int, ...], few: Sequence[Conduct], many: Sequence[Conduct]
 ) -> Finding:
     parted: list[Fork] = forks(*(Path(ranks_of(side), side[0].place.stack) for side in (few, many)))
     by_rank = [fork for fork in parted if fork.block.by_rank and fork.block.kind != "loop"]
     loops = [fork for fork in parted if fork.block.kind == "loop"]
-    is_uneven = not by_rank and bool(loops) and any(side[0].call.op in _BLOCKING for side in (few, many))
+    is_uneven = not by_rank and bool(loops) and any(side[0].call.op in BLOCKING for side in (few, many))
     cause = (uneven_inputs if is_uneven else collective_mismatch).CAUSE
     pointers = by_rank[:1] or [*(fork for fork in parted if fork.block.kind != "loop"), *loops[:1]][-2:]
     return Finding(

@@ -19,13 +19,13 @@ from rankdoctor.attach.places import LEAVING
 from rankdoctor.attach.run_ahead import counted_mismatch
 from rankdoctor.attach.sighting import Sighting, ranks_of
 from rankdoctor.causes import collective_mismatch, rank_exited, rank_stuck, uneven_inputs
-from rankdoctor.causes._calls import RERUN_GUARDED
+from rankdoctor.causes._calls import RERUN_GUARDED, place_of
 from rankdoctor.diagnose.findings import diagnose
 from rankdoctor.diagnose.picture import stack_groups, wait_arrows
 from rankdoctor.model.cause import Cause
 from rankdoctor.model.picture import MOST_ARROWS, MOST_STACKS, Picture, count_in
 from rankdoctor.model.report import MOST_LOCATIONS, Confidence, Finding, Report, Status
-from rankdoctor.model.text import name_ranks, ranks_with
+from rankdoctor.model.text import ranks_with
 
 _GPU_AT_WORK = 5
 """Percent of the time that a GPU's memory is in use. A kernel that waits for a peer keeps it near 0."""
@@ -71,7 +71,7 @@ def _findings(sighting: Sighting) -> tuple[Finding, ...]:
         return ()
     stopped = sighting.that_are("stopped")
     if not sighting.is_numbered:
-        return (_stopped(stopped, False) if stopped else _open(sighting, rank_stuck.CAUSE, ()),)
+        return (_stopped(stopped, False) if stopped else _open(sighting, rank_stuck.CAUSE),)
     late, waiting = late_and_waiting(sighting)
     if late and waiting:
         findings = stall_findings(sighting, late, waiting)
@@ -79,30 +79,35 @@ def _findings(sighting: Sighting) -> tuple[Finding, ...]:
     if stopped:
         return (_stopped(stopped, True),)
     if late or sighting.that_are("unread") or not (waiting or sighting.launched):
-        return (_open(sighting, rank_stuck.CAUSE, ()),)
+        return (_open(sighting, rank_stuck.CAUSE),)
     findings = _all_wait(sighting)
     is_partial = sighting.unseen or (sighting.gone and findings[0].cause == collective_mismatch.ID)
     return _doubted(findings) if is_partial or _gpus_are_at_work(waiting) else findings
 
 
 def _all_wait(sighting: Sighting) -> tuple[Finding, ...]:
-    sides = sighting.sides()
     if sighting.gone:
         return (_left_behind(sighting),)
-    if any(one.runs_ahead for one in sighting.ranks.values()):
-        if found := counted_mismatch(sighting):
-            return (found,)
-    elif evidence := wait_cycle(sighting) or different_roots(sighting) or conflicting_groups(sighting):
-        return diagnose(evidence)
-    elif found := uneven_new_groups(sighting):
+    from_stacks = () if any(one.runs_ahead for one in sighting.ranks.values()) else _in_the_calls(sighting)
+    if from_stacks and from_stacks[0].confidence != "possible":
+        return from_stacks
+    if found := counted_mismatch(sighting):
         return (found,)
-    elif differ := different_calls(sighting):
-        findings = diagnose(differ[0])
-        if any(side[0].call.op == "new_group" for side in sides):
-            findings = tuple(replace(finding, fix=NEW_GROUP_FIX) for finding in findings)
-        return findings if differ[1] else _doubted(findings)
-    odd = majority_aside([ranks_of(side) for side in sides])
-    return (_open(sighting, collective_mismatch.CAUSE, odd if not sighting.that_are("spinning") else ()),)
+    return from_stacks or (_open(sighting, collective_mismatch.CAUSE),)
+
+
+def _in_the_calls(sighting: Sighting) -> tuple[Finding, ...]:
+    """For ranks whose stacks all show the call that they wait in."""
+    if evidence := wait_cycle(sighting) or different_roots(sighting) or conflicting_groups(sighting):
+        return diagnose(evidence)
+    if found := uneven_new_groups(sighting):
+        return (found,)
+    if not (differ := different_calls(sighting)):
+        return ()
+    findings = diagnose(differ[0])
+    if any(one.call.op == "new_group" for one in sighting.ranks.values()):
+        findings = tuple(replace(finding, fix=NEW_GROUP_FIX) for finding in findings)
+    return findings if differ[1] else _doubted(findings)
 
 
 def _gpus_are_at_work(ranks: Sequence[Conduct]) -> bool:
@@ -139,10 +144,14 @@ def _left_behind(sighting: Sighting) -> Finding:
     return Finding(cause.id, "warning", confidence, summary, cause.advice, culprits, locations=whereabouts(sides))
 
 
-def _open(sighting: Sighting, cause: Cause, odd: tuple[int, ...]) -> Finding:
+def _open(sighting: Sighting, cause: Cause) -> Finding:
     """Says where everyone is, and no more."""
     sides = sighting.sides()
-    parts = [f"{ranks_with(ranks_of(side), 'is', 'are')} {side[0].doing}" for side in sides]
+
+    def at(one: Conduct) -> str:
+        return place_of(one.place.stack) if len(sides) > 1 else ""
+
+    parts = [f"{ranks_with(ranks_of(side), 'is', 'are')} {side[0].doing}{at(side[0])}" for side in sides]
     summary = "; ".join(
         parts if len(parts) <= 3 else [parts[0], parts[-1], f"{len(parts) - 2} more sets of ranks differ"]
     )
@@ -157,7 +166,6 @@ def _open(sighting: Sighting, cause: Cause, odd: tuple[int, ...]) -> Finding:
             "Stacks do not show a call's size or group, nor a broken link. Run the job under `rankdoctor run`, "
             "which compares the calls; if they agree, `rankdoctor check` tests the transport."
         )
-        summary += f"; {name_ranks(odd)} may only have got further or less far" if odd else ""
     return Finding(cause.id, "warning", "possible", summary, fix, locations=whereabouts(sides))
 
 
