@@ -9,7 +9,7 @@ HERE = Path(__file__).parent
 # Every rank poses as a host with one GPU, as `--share-gpu` arranges it, so that the plain run can share a GPU too.
 _ON_ONE_GPU = 'NCCL_HOSTID=rank$RANK NCCL_SOCKET_IFNAME=lo LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 GROUP_RANK=$RANK exec "$@"'
 
-MISMATCHED_ON_PURPOSE = ("test_barrier_timeout",)
+MISMATCHED_ON_PURPOSE = ("test_barrier_timeout", "test_monitored_barrier_gloo")
 """Parts of the names of tests whose ranks are meant to disagree."""
 
 
@@ -70,12 +70,13 @@ def torch_tests(folder, gpu):
     yield from files("c10d", "test_{}.py", "c10d_gloo", shares=2)
     yield from files("pipelining", "pipelining/test_{}.py", "schedule_multiproc stage", ranks=2, gpu=gpu)
     yield from files("fsdp2", fsdp2, "comm autograd state_dict", ranks=2, gpu=gpu)
-    yield from files("dtensor", "tensor/test_{}.py", "dtensor redistribute tensor_ops")
+    yield from files("dtensor", "tensor/test_{}.py", "dtensor redistribute tensor_ops dtensor_compile")
     if gpu:
-        yield from files("dtensor", "tensor/test_{}.py", "redistribute", ranks=2, gpu=True)
+        yield from files("dtensor", "tensor/test_{}.py", "redistribute", ranks=4, gpu=True)
     yield from files("c10d", "test_{}.py", "c10d_common c10d_object_collectives c10d_pypg pg_wrapper device_mesh")
     yield from files("c10d", "test_{}.py", "fake_pg multi_threaded_pg")
     yield from files("ddp", "_composable/test_{}.py", "replicate")
-    yield from files("fsdp2", fsdp2, "training frozen mixed_precision clip_grad_norm_", ranks=2)
+    yield from files("fsdp2", fsdp2, "frozen mixed_precision clip_grad_norm_", ranks=2)
     yield from files("dtensor", "tensor/parallel/test_{}.py", "parallelize_api tp_style")
-    yield from files("dtensor", "tensor/test_{}.py", "api matrix_ops math_ops embedding_ops init utils dtensor_compile")
+    yield from files("dtensor", "tensor/test_{}.py", "api matrix_ops math_ops embedding_ops init utils")
+    yield from files("fsdp2", fsdp2, "training", shares=3, ranks=2)

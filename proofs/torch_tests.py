@@ -66,6 +66,7 @@ def run_forked(test, limit_s):
         say(ends=name_of(test), outcome="crashed" if process.exitcode else "timed out")
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
+    time.sleep(0.15)  # lets the watcher see one test end before the next begins
 
 
 def fork_ranks():

@@ -1,6 +1,7 @@
 """torch.compile around DDP, FSDP2 and collectives. Each result holds the numbers of graphs and of graph breaks."""
 
 import torch
+import torch._inductor.config
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch._dynamo.utils import counters
@@ -24,6 +25,7 @@ def collectives(value):
     return functional.all_gather_tensor(value * 2, 0, dist.group.WORLD) + 1
 
 
+torch._inductor.config.triton.autotune_pointwise = False
 join()
 for mode in (None, *["reduce-overhead"] * (DEVICE == "cuda")):
     whole = torch.compile(collectives, backend=BACKEND, fullgraph=True, mode=mode)

@@ -198,6 +198,22 @@ def a_backend_written_in_python(rank, size):
     return value
 
 
+def simulates_a_larger_job_first(rank, size, address):
+    """As tools that estimate memory do."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=0, world_size=64, store=FakeStore())
+    dist.all_reduce(torch.ones(1), group=dist.new_group(range(8)))
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", address, world_size=size, rank=rank)
+    dist.all_reduce(value := torch.ones(1))
+    if rank == 0:
+        print("result", value.item(), flush=True)
+
+
+simulates_a_larger_job_first.joins_by_itself = True
+
+
 def many_calls(rank, size):
     """More than a ring holds."""
     value = ones(1)

@@ -20,6 +20,7 @@ SCENARIOS = {
     "a_thread_breaks_the_cycle": 2,
     "groups_come_and_go": 3,
     "a_backend_written_in_python": 2,
+    "simulates_a_larger_job_first": 2,
     "ranks_take_turns": 2,
     "signal_handler_raises": 1,
     "many_calls": 1 if ON_GPU else 2,

@@ -19,6 +19,8 @@ from .recorder import recorder
 from .wrapping import Function, hide_frame, replace
 
 _BACKENDS = ("gloo", "nccl")
+_SIMULATORS = ("fake", "threaded")
+"""Backends whose ranks are imagined, or are threads of this process. They make it a member of no job."""
 
 
 class Group:
@@ -114,6 +116,9 @@ def _around(original: Function, enter: Callable[[dict[str, Any]], Any], leave: F
 def _enter_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
     if _c10d.is_initialized():
         return None
+    _setting_up["simulated"] = str(arguments.get("backend")).lower() in _SIMULATORS
+    if _setting_up["simulated"]:
+        return None
     query = parse_qs(urlparse(str(arguments.get("init_method") or "")).query)
     _setting_up.clear()
     _setting_up["address"] = _address(arguments)
@@ -175,6 +180,8 @@ def _leave_init(entered: dict[str, Any] | None, _result: Any) -> None:
 
 
 def _enter_new(arguments: dict[str, Any]) -> dict[str, Any] | None:
+    if _setting_up.get("simulated"):
+        return None
     if not _c10d.is_initialized():  # the default group, inside init_process_group
         if "joined" not in _setting_up and 0 <= arguments["group_rank"] < arguments["group_size"]:
             _join(arguments["group_rank"], arguments["group_size"])
