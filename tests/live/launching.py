@@ -83,8 +83,8 @@ def ours(*flags):
 
 
 def watched(scenario, ranks, *flags):
-    if "fsdp" in scenario and not ON_GPU and version("torch").startswith(("2.4.", "2.5.")):
-        pytest.skip("FSDP2 needs a GPU before torch 2.6")
+    if "fsdp" in scenario and not ON_GPU and version("torch").startswith(("2.4.", "2.5.", "2.6.")):
+        pytest.skip("FSDP2 needs a GPU before torch 2.7")
     return [*RANKDOCTOR, "watch", *ours(*flags), "--", sys.executable, HARNESS, scenario, str(ranks)]
 
 
