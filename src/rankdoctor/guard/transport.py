@@ -9,7 +9,8 @@ from ..wire import names
 from . import membership
 from .recorder import recorder
 
-_PLACEMENT = ("LOCAL_RANK", "CUDA_VISIBLE_DEVICES")
+_NOTED = ("NCCL_", "GLOO_", "LOCAL_RANK", "CUDA_VISIBLE_DEVICES")
+"""A check after the job needs these. They stay in the private scratch folder."""
 
 _has_completed = False
 
@@ -21,9 +22,7 @@ def announce(backend: object) -> None:
         if value is not None:
             os.environ[name] = value
     asked = str(backend or "").lower()
-    variables = {
-        name: value for name, value in os.environ.items() if names.is_transport_variable(name) or name in _PLACEMENT
-    }
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_NOTED)}
     recorder.emit("transport", backend=next((one for one in ("nccl", "gloo") if one in asked), asked), env=variables)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rankdoctor.model.facts import Host, RdmaPort
-from rankdoctor.wire.names import is_transport_variable
+from rankdoctor.model.variables import is_allowed
 
 _ROOT = Path("/")
 _CONTAINER_FILES = {".dockerenv": "Docker", "run/.containerenv": "Podman", ".singularity.d": "Apptainer"}
@@ -26,7 +26,7 @@ def read_host(environment: Mapping[str, str], root: Path = _ROOT) -> Host:
     with contextlib.suppress(OSError):
         shm_free_bytes = shutil.disk_usage(root / "dev/shm").free
     return Host(
-        {name: value for name, value in sorted(environment.items()) if is_transport_variable(name)},
+        {name: value for name, value in sorted(environment.items()) if _is_setting(name)},
         nccl_conf(environment, root),
         shm_free_bytes,
         resource.getrlimit(resource.RLIMIT_MEMLOCK)[0],
@@ -42,7 +42,7 @@ def nccl_conf(environment: Mapping[str, str], root: Path = _ROOT) -> dict[str, s
     settings: dict[str, str] = {}
     for path in (Path(own), root / "etc/nccl.conf"):
         for name, value in re.findall(r"^(\w+)=(.*)$", _text(path), re.MULTILINE):
-            if is_transport_variable(name):
+            if _is_setting(name):
                 settings.setdefault(name, value)
     return settings
 
@@ -56,6 +56,10 @@ def container(root: Path = _ROOT) -> str:
 
 def has_nvidia_driver() -> bool:
     return os.path.exists("/dev/nvidiactl")
+
+
+def _is_setting(name: str) -> bool:
+    return name.startswith(("NCCL_", "GLOO_")) and is_allowed(name)
 
 
 def _text(path: Path) -> str:

@@ -10,6 +10,7 @@ from rankdoctor.model.inspection import Inspection, Link
 from rankdoctor.model.report import Report
 from rankdoctor.model.text import count_of, name_hosts, printable, shorten
 from rankdoctor.report.terminal import console_for, show_report
+from rankdoctor.report.variables import without_variables
 from rankdoctor.report.wording import paste_lines
 
 _COLOURS = {"passed": "green", "failed": "bold red", "warning": "bold yellow", "seen": "", "not checked": "dim"}
@@ -18,7 +19,7 @@ _MOST_LINKS = 8
 
 
 def show_check(report: Report, stream: IO[str]) -> None:
-    console = console_for(stream)
+    console, report = console_for(stream), without_variables(report)
     if report.inspection:
         console.print(Text("\n").join([Text(), *_table(report.inspection)]))
     show_report(report, stream)

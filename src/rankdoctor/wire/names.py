@@ -16,12 +16,6 @@ OWNER_ENV = "RANKDOCTOR_OWNER"
 """The process id of the rank that a process descends from, so that its helpers are not taken for ranks."""
 
 
-def is_transport_variable(name: str) -> bool:
-    """One of NCCL's or Gloo's settings, which a check reads and reports. No other variable is."""
-    is_secret = any(word in name for word in ("TOKEN", "SECRET", "PASSW", "CREDENTIAL", "_KEY"))
-    return name.startswith(("NCCL_", "GLOO_")) and not is_secret
-
-
 def machine() -> str:
     """Equal in two processes only if a process id means the same to both."""
     return f"{os.uname().nodename}/{os.readlink('/proc/self/ns/pid')}"
