@@ -20,6 +20,9 @@ KEPT_GROUPS = []
 
 def run_rank(rank, size, scenario, address):
     torch.manual_seed(rank)
+    if BACKEND == "gloo":  # in some releases it prints a line for each group, which the ranks garble between them
+        sys.stdout = open(os.dup(1), "w", buffering=1)  # noqa: SIM115
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     if DEVICE == "cuda":
         torch.cuda.set_device(0)
         # Lets the unguarded runs, with which results are compared, share the GPU too.
