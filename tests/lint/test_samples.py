@@ -20,3 +20,20 @@ def test_windows_editors_change_nothing_but_shell_scripts(tmp_path):
 
     for index, (name, sample) in enumerate(SAMPLES.items()):
         assert places(lint(sample.write(tmp_path / str(index), as_on_windows))) == sample.expected, name
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "field", "words"),
+    [
+        ("an endpoint without a backend", 0, "fix", "Add `--rdzv-backend c10d`"),
+        ("no rank at all", 0, "fix", "$SLURM_NODEID"),
+        ("commands that are cut short", 0, "summary", "this comment"),
+        ("commands that are cut short", 1, "summary", "a blank follows"),
+        ("commands that are cut short", 2, "summary", "part of a comment"),
+        ("commands that are cut short", 3, "summary", "an empty line"),
+        ("commands that are cut short", 4, "summary", "no backslash"),
+        ("variables that the tasks do not get", 0, "fix", "export FIRST="),
+    ],
+)
+def test_faults_with_one_cause_are_told_apart(name, index, field, words, tmp_path):
+    assert words in lint(SAMPLES[f"launch: {name}"].write(tmp_path))["findings"][index][field]

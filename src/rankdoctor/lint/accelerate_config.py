@@ -14,10 +14,12 @@ from rankdoctor.lint.addresses import is_example, is_loopback
 from rankdoctor.lint.seats import Seat
 from rankdoctor.lint.text import Text, Unreadable, read_text
 from rankdoctor.model.report import Finding, Location
+from rankdoctor.model.text import count_of
 
 _MARK = re.compile(r"""^[ \t{]*["']?(compute_environment|distributed_type)["']?\s*:""", re.MULTILINE)
 _NUMBERS = ("num_processes", "num_machines", "machine_rank", "main_process_port")
 _THROUGH_TORCHRUN = re.compile(r"MULTI_(?!CPU)\w+|FSDP|MEGATRON_LM|DEEPSPEED")
+_ON_GPUS = ("MULTI_GPU", "FSDP", "MEGATRON_LM", "DEEPSPEED")
 _GIVEN_AS_FLAGS = ("num_machines", "num_processes")
 
 
@@ -44,10 +46,19 @@ class Config:
         return bool(self.values.get("mpirun_config")) or (uses_deepspeed and launcher != "standard")
 
     @property
+    def uses_gpus(self) -> bool:
+        return self.shown("distributed_type") in _ON_GPUS and self.values.get("use_cpu") is not True
+
+    @property
     def seat(self) -> Seat:
         nodes, rank = (value if isinstance(value := self.values.get(key), int) else None for key in _NUMBERS[1:3])
         static = self.values.get("rdzv_backend", "static") == "static"
         return Seat(self.place("machine_rank"), nodes, rank if static else None, self.shown("main_process_ip") or "")
+
+
+def count_ids(listed: str) -> int | None:
+    """For a list of GPUs such as `0,1`."""
+    return listed.count(",") + 1 if re.fullmatch(r"\d+(, *\d+)*", listed) else None
 
 
 def read_config(text: Text) -> Config | None:
@@ -108,6 +119,12 @@ def check_config(config: Config, has_command_line: bool) -> Iterator[Finding]:
             places = tuple(dict.fromkeys(map(config.place, keys)))
             severity, confidence = ("warning", "possible") if is_open else ("error", "likely")
             yield replace(finding, severity=severity, confidence=confidence, locations=places, evidence=())  # type: ignore[arg-type]
+    gpus, here = count_ids(config.shown("gpu_ids") or ""), plan.num_processes // max(machines, 1)
+    if gpus and here > gpus and config.uses_gpus and not has_command_line:
+        summary = f"gpu_ids lists {count_of(gpus, 'GPU')} for the {here} processes of a machine, which NCCL refuses"
+        fix = f"List {here} GPUs, or set num_processes to {gpus * max(machines, 1)}."
+        places = tuple(dict.fromkeys(map(config.place, ("gpu_ids", "num_processes"))))
+        yield Finding("duplicate-gpu", "warning", "possible", summary, fix, locations=places)
     if machines > 1 and address and is_example(address) and not found and not has_command_line:
         summary = f"main_process_ip is `{address}`, which looks like an example's address"
         finding = _finding(config, "main_process_ip", "master-unreachable", summary, "Write the address of machine 0.")

@@ -32,7 +32,7 @@ _EXITS = ("sys.exit", "os._exit", "exit", "quit")
 _CASTS = {"int": int, "str": str, "bool": bool}
 _DETACHING = frozenset({"item", "detach", "tolist", "numpy", "size", "argmax", "len", "print"})
 _MAY_COMMUNICATE = re.compile(r"broadcast|bcast|barrier|gather|all_?reduce|^reduce_|scatter|^sync|_sync$")
-_MODELS = ("ddp", "fsdp", "fsdp2", "engine", "output", "trainer", "metric")
+_MODELS = ("ddp", "fsdp", "fsdp2", "engine", "output", "trainer", "metric", "zero")
 _MOST_RANGE = 64
 _HELPER_LINES = 3
 

@@ -31,6 +31,8 @@ _CALLS = [
         r"trainer\(",
         r"deepspeed\.initialize\(",
         r"_process_group\(",
+        r"new_group\(",
+        r"zeroredundancyoptimizer\(",
         r"end_training\(",
         r"set_device",
         r"_object(?:_list)?\(",

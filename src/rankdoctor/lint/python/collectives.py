@@ -50,7 +50,7 @@ def of_object(frame: Frame, call: Call) -> Collective | None:
     collective = library.METHODS.get(_kind(frame, call, name_of(call.node.func.value)), {}).get(call.name)
     if collective and collective.if_sharded:
         return collective if isinstance(call.owner, Thing) and call.owner.sharded else None
-    return collective or library.ANY_OBJECT.get(call.name)
+    return collective or (None if kind_of(call.owner) == "plain" else library.ANY_OBJECT.get(call.name))
 
 
 def is_model(call: Call, index: int) -> bool:
@@ -79,6 +79,8 @@ def emit(frame: Frame, call: Call, collective: Collective) -> None:
         name in given and constant_in(given[name]) is not False for name in ("no_dist", "use_local_synchronization")
     ):
         return
+    if any(kind_of(given.get(name)) == "solo" for name in ("group", "process_group")):
+        return  # its member waits for nobody, and on other ranks torch skips the call
     if collective.op == "init":
         _start(frame, call, given)
         return

@@ -59,6 +59,8 @@ _FSDP = _table(
     summon_full_params="all_gather",
     optim_state_dict="state_dict",
     full_optim_state_dict="state_dict",
+    sharded_optim_state_dict="state_dict",
+    scatter_full_optim_state_dict="state_dict",
     clip_grad_norm_="all_reduce",
 )
 _ACCELERATE = _table(
@@ -108,12 +110,14 @@ METHODS = {
     "fsdp2": _table(generate="forward"),
     "engine": _table(backward="backward", save_checkpoint="checkpoint", load_checkpoint="checkpoint"),
     "output": _table(backward="backward"),
+    "zero": _table(consolidate_state_dict="state_dict", step="step"),
     "metric": _table(compute="all_gather"),
 }
 """By the kind of the object."""
 
 ANY_OBJECT = {
     **_table(wait_for_everyone="barrier", gather_for_metrics="all_gather"),
+    "consolidate_state_dict": Collective("state_dict", only_if="the optimizer is sharded over these ranks"),
     "full_tensor": Collective("all_gather", only_if="the tensor is sharded over these ranks"),
 }
 """Methods whose name is enough."""

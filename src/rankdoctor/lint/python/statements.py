@@ -30,7 +30,7 @@ from rankdoctor.lint.python.values import (
 )
 from rankdoctor.readers.source import name_of
 
-_MUTED_BY = {"unsynced": {"backward"}, "joined": {"forward", "backward"}}
+_MUTED_BY = {"unsynced": {"backward"}, "joined": {"forward", "backward", "step"}}
 _GOES_FIRST = {"first": masks.FIRST, "local_first": masks.FIRST_OF_NODE}
 _ANNOTATED = {"DDP": "ddp", "DistributedDataParallel": "ddp", "FSDP": "fsdp", "Accelerator": "accelerator"}
 _MOST_PASSES = 200

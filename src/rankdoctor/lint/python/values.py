@@ -50,13 +50,16 @@ ALIKE = Alike()
 
 Kind = Literal[
     "ddp", "fsdp", "fsdp2", "engine", "output", "module", "accelerator", "fabric", "strategy", "trainer", "metric",
-    "world", "unsynced", "joined", "first", "local_first", "plain",
+    "zero", "world", "solo", "unsynced", "joined", "first", "local_first", "plain",
 ]  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Thing:
-    """An object of a library. `plain` is one that is known to call no collective, whatever its name."""
+    """An object of a library. `plain` is one that is known to call no collective, whatever its name.
+
+    `zero` is a ZeroRedundancyOptimizer over all ranks, and `solo` a group with one member.
+    """
 
     kind: Kind
     buffers: bool | None = None

@@ -88,7 +88,12 @@ def _from_torch(frame: Frame, call: Call, dotted: str, first: Value) -> Value:
         frame.variables[frame.text_of(call.node.args[0])] = model = Thing("fsdp" if is_full else "fsdp2")
         return model
     if name == "new_group":
+        ranks = call.argument(0, "ranks")
+        if isinstance(ranks, Several) and len(ranks.items) == 1:
+            return Thing("solo")
         return Thing("world") if makes_world(call) else None
+    if name == "ZeroRedundancyOptimizer":
+        return Thing("zero" if len(call.positional) < 3 and is_on_world(call.keywords) else "plain")
     if name == "Join":
         return Thing("joined")
     if dotted == "torch.compile":

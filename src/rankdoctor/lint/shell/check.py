@@ -2,16 +2,18 @@
 
 import functools
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rankdoctor.lint.seats import Seat
 from rankdoctor.lint.shell.case import Case
+from rankdoctor.lint.shell.cuts import cut_short
 from rankdoctor.lint.shell.docker import check_docker
+from rankdoctor.lint.shell.gpus import check_gpus
 from rankdoctor.lint.shell.launches import Launch, launch_in, step_of
 from rankdoctor.lint.shell.layout import check_layout
 from rankdoctor.lint.shell.meeting import check_meeting
+from rankdoctor.lint.shell.ports import check_ports
 from rankdoctor.lint.shell.script import Script, read_script
 from rankdoctor.lint.shell.trainee import module_at, trainee_of
 from rankdoctor.lint.shell.words import is_known, number
@@ -37,14 +39,19 @@ def check_shell(text: Text, crlf_line: int | None) -> Checked:
     script = read_script(text)
     launches = [launch for command in script.commands if (launch := launch_in(script, command))]
     findings = list(_whole_file(script, launches, crlf_line))
-    texts, read = [], functools.cache(module_at)
+    texts, seats, read, is_remainder = [], [], functools.cache(module_at), False
     for index, launch in enumerate(launches):
         others = (*launches[max(0, index - _MOST_NEIGHBOURS) : index], *launches[index + 1 :][:_MOST_NEIGHBOURS])
         trainee = trainee_of(launch, os.path.dirname(text.name), read)
         case = Case(script, launch, others, step_of(script, launch.srun or {}), trainee)
-        findings += [*check_layout(case), *check_meeting(case), *check_docker(case), *_cut_short(case)]
+        cut = cut_short(case)
+        findings += [cut] if cut else []
+        # The halves of a command that is cut in two lack settings that the user did write.
+        if not is_remainder and not (cut and cut.severity == "error"):
+            findings += [finding for check in _CHECKS for finding in check(case)]
+            seats += [_seat(script, launch)] if case.has_launcher else []
+        is_remainder = bool(cut and cut.severity == "error") and launch.kind == "other"
         texts += [trainee.text] if trainee.text else []
-    seats = [_seat(script, launch) for launch in launches if launch.kind in ("torchrun", "accelerate")]
     configs = [launch.config.text.name for launch in launches if launch.config]
     return Checked(findings, texts, seats, configs, script.lost_at)
 
@@ -62,17 +69,16 @@ def _whole_file(script: Script, launches: list[Launch], crlf_line: int | None) -
         yield Finding("launcher-argument", "error", "likely", summary, fix, locations=(text.at(min(late)),))
 
 
-def _cut_short(case: Case) -> Iterator[Finding]:
+def _unawaited(case: Case) -> Iterator[Finding]:
     script, command = case.script, case.launch.command
-    if case.launch.kind != "other" and re.search(r"(?<!\\)\\[ \t]+(#.*)?$", script.text.lines[command.last_line - 1]):
-        summary = "a blank follows this backslash, so the command ends here and loses its remaining arguments"
-        place = script.text.at(command.last_line)
-        yield case.fault("launcher-argument", summary, "Make the backslash the last character of the line.", place)
     if script.is_batch and command.context.background and case.launch.kind != "other" and not script.lost_at:
         later = [one for one in script.commands if one.line >= command.line and not one.context.background]
         if all(one.words[0] in ("echo", "date", "printf") for one in later):
             summary = "this runs in the background and nothing waits for it, so the job ends with the batch script"
             yield case.fault("job-terminated", summary, "Put `wait` at the end of the script.", case.here())
+
+
+_CHECKS = (check_layout, check_gpus, check_meeting, check_ports, check_docker, _unawaited)
 
 
 def _seat(script: Script, launch: Launch) -> Seat:

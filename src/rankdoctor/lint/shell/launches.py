@@ -59,7 +59,16 @@ class Launch:
     @property
     def is_complete(self) -> bool:
         """A setting that is not in sight has its default."""
-        return UNKNOWN_FLAGS not in self.flags and (self.kind == "torchrun" or self.config is not None)
+        is_whole = UNKNOWN_FLAGS not in self.flags and not self.lacks_program
+        return is_whole and (self.kind == "torchrun" or self.config is not None)
+
+    @property
+    def lacks_program(self) -> bool:
+        """It ends before it names anything to run."""
+        if self.kind == "other":
+            words = self.command.words
+            return os.path.basename(words[0]) == "srun" and not slurm_flags(words[1:])[1]
+        return not self.arguments or self.arguments[0].startswith("#")
 
     @property
     def nodes(self) -> int | None:
@@ -171,6 +180,7 @@ def _fill(launch: Launch, kind: Kind, words: list[str], folder: str) -> None:
             launch.settings[name] = value
     if endpoint := flags.get("--rdzv-endpoint"):
         match = re.fullmatch(r"(\[.*\]|[^:]*):([^:]*)", endpoint)
+        launch.settings.pop("port", None)
         launch.settings.update({"master": match[1], "port": match[2]} if match else {"master": endpoint})
     if launch.kind == "accelerate":
         uses_deepspeed = "--use-deepspeed" in flags and flags.get("--deepspeed-multinode-launcher") != "standard"

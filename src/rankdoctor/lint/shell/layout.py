@@ -21,11 +21,6 @@ def check_layout(case: Case) -> Iterator[Finding]:
         yield from _launchers(case)
     elif launch.kind == "python":
         yield from _lightning(case) if case.trainee.lightning else _spawning(case)
-    gpus, workers = case.step.gpus, launch.workers if case.has_launcher else None
-    if gpus and workers and workers > gpus:
-        summary = f"{workers} processes start on each node, but the job asks for {count_of(gpus, 'GPU')} on each"
-        places = case.directive("--gres", "--gpus-per-node")
-        yield case.fault("invalid-device", summary, "Start one process for each GPU.", case.here(), *places)
 
 
 def _without_srun(case: Case) -> Iterator[Finding]:
@@ -77,7 +72,8 @@ def _launchers(case: Case) -> Iterator[Finding]:
         summary = f"the launcher expects {count_of(wanted, 'node')}, but srun starts it on {step.tasks}"
         fix = "Give the launcher SLURM's own count: `$SLURM_NNODES`."
         is_apart = wanted == 1  # which runs, as separate jobs
-        if not case.others or not launch.command.context.background:
+        is_meant = is_apart and "--standalone" in launch.flags
+        if not is_meant and (not case.others or not launch.command.context.background):
             summary += ", so each node trains by itself" * is_apart
             yield case.fault(
                 "world-size-mismatch", summary, fix, case.here(), *case.directive("--nodes"), sure=not is_apart

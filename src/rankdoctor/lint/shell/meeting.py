@@ -17,6 +17,8 @@ _FIRST_NODE = 'Set `MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" 
 _SAME_MASTER = "Give every node the address of node 0."
 _OWN_RANK = "Let each task expand it, as in `srun bash -c '... --node-rank $SLURM_NODEID ...'`."
 _LAST_PORT = 65535
+_BY_CHANCE = re.compile(r"\bS?RANDOM\b|\$\$|\bBASHPID\b|\bshuf +-i|\buuidgen\b|/dev/u?random|\.bind\(")
+_SOURCED = re.compile(r"(?:^|[;&'\"])[ \t]*(?:source|\.|eval) +(?!\S*(?:activate|conda))", re.MULTILINE)
 
 
 def check_meeting(case: Case) -> Iterator[Finding]:
@@ -24,9 +26,56 @@ def check_meeting(case: Case) -> Iterator[Finding]:
     if (number(launch.settings.get("port")) or 0) > _LAST_PORT:
         summary = f"the port is {launch.settings['port']}, but ports run from 1 to {_LAST_PORT}"
         yield case.fault("launcher-argument", summary, "Use a port such as 29500.", _source(case, "port"))
+    if case.has_launcher and not launch.reaches_out and launch.docker is None:
+        yield from _unexported(case)
     if case.spans_nodes and not launch.reaches_out and launch.kind != "rankdoctor":
         yield from _rank(case)
         yield from _master(case)
+        yield from _left_to_chance(case)
+
+
+def _unexported(case: Case) -> Iterator[Finding]:
+    launch, text = case.launch, case.script.text
+    values = [
+        *launch.settings.values(),
+        *(launch.flags.get(flag, "") for flag in ("--nproc-per-node", "--num-processes")),
+    ]
+    holes = {hole.source: hole for hole in case.script.scope.holes_in("".join(values)) if hole.unexported_at}
+    # Another file, a container's hooks or a cloud platform may have exported it.
+    sure = case.script.is_batch and not case.script.has(_SOURCED) and "--container-image" not in (launch.srun or {})
+    for name, hole in holes.items():
+        summary = f"`{name}` is not exported, so it is empty in the shell that starts the launcher"
+        yield case.fault(
+            "launcher-argument", summary, f"Write `export {name}=...`.", text.at(hole.unexported_at), sure=sure
+        )
+
+
+def _left_to_chance(case: Case) -> Iterator[Finding]:
+    """A batch script draws once for all nodes. A task draws for itself, as does a script that is run on each node."""
+    launch = case.launch
+    is_per_node = not case.script.is_batch and launch.srun is None and not _shares_a_machine(case)
+    if not (case.is_on_every_node or is_per_node) or "RANDOM" in launch.command.set_at:
+        return
+    port = launch.settings.get("port", "")
+    if launch.kind == "python" and not case.trainee.has(r"""MASTER_PORT["']\] *=|tcp://|file://"""):
+        port = launch.command.environment.get("MASTER_PORT", "")
+    for cause, name, value in (
+        ("master-unreachable", "port", port),
+        ("world-size-mismatch", "rendezvous id", launch.flags.get("--rdzv-id", "")),
+    ):
+        for hole in case.script.scope.holes_in(value):
+            if _is_drawn(hole, is_per_node):
+                summary = f"each node draws a {name} of its own, so the nodes never meet"
+                fix = f"Give every node the same {name}: a fixed one, or one that the batch script draws and exports."
+                sure = not is_per_node and case.has_launcher
+                yield case.fault(cause, summary, fix, case.script.text.at(hole.line), sure=sure)
+
+
+def _is_drawn(hole: Hole, is_per_node: bool) -> bool:
+    if hole.source.startswith("${"):
+        return False  # a default, for a value that may well be given
+    is_own = (hole.on_task or is_per_node) and _BY_CHANCE.search(hole.source)
+    return bool(is_own) or any(_is_drawn(one, is_per_node) for one in hole.inputs)
 
 
 def _source(case: Case, setting: str) -> Location:
@@ -62,6 +111,9 @@ def _rank(case: Case) -> Iterator[Finding]:
     elif case.has_launcher and (number(rank) is not None or (rank is None and launch.is_complete)):
         summary = f"srun gives every node the same node rank, {rank or 0}"
         fix = "Pass `$SLURM_NODEID` as the rank, inside `srun bash -c '...'` so that each task expands it."
+        if rank is None and "--rdzv-endpoint" in launch.flags and "rendezvous" not in launch.settings:
+            summary = "the rendezvous is static unless a backend is named, and then every node has node rank 0"
+            fix = "Add `--rdzv-backend c10d`, which gives out the node ranks itself."
         if "--standalone" not in launch.flags:
             yield case.fault("world-size-mismatch", summary, fix, case.here())
 

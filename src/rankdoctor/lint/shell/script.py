@@ -18,6 +18,7 @@ from rankdoctor.lint.text import Text, Unreadable
 _BRANCHES = ("if_statement", "elif_clause", "else_clause", "case_item")
 _LOOPS = ("for_statement", "c_style_for_statement", "while_statement")
 _SHELLS = ("bash", "sh", "zsh")
+_EXPORTS_ANY = re.compile(r"""(\bset|\A#!\S+)( +-\w+)* +-\w*a|allexport|\bexport +["'$`]""")
 _MOST_STEPS = 10_000
 _MOST_NESTING = 4
 _SYNTAX_CHECK_S = 5
@@ -25,16 +26,30 @@ _SYNTAX_CHECK_S = 5
 
 @dataclass(frozen=True)
 class Context:
-    background: bool = False
-    in_loop: bool = False
+    forks: tuple[int, ...] = ()
+    """A number for each `&` that the command is under, outermost first."""
+    forks_in_loop: bool = False
+    loops: int = 0
     conditional: bool = False
     outer: tuple[str, ...] = ()
     """The words before the `bash -c` that holds the command, such as srun's."""
+    quoted_until: int = 0
+    """The line on which that script ends."""
     nesting: int = 0
+
+    @property
+    def background(self) -> bool:
+        return bool(self.forks)
+
+    @property
+    def in_loop(self) -> bool:
+        return self.loops > 0
 
 
 @dataclass(frozen=True)
 class Command:
+    index: int
+    """Its place among the script's commands."""
     words: list[str]
     line: int
     last_line: int
@@ -56,11 +71,18 @@ class Script:
     lost_at: int | None = None
     """The line from which valid shell was too much for the parser."""
     functions: dict[str, Node] = field(default_factory=dict)
+    searched: dict[re.Pattern[str], bool] = field(default_factory=dict)
     steps: int = 0
 
     @property
     def is_batch(self) -> bool:
         return bool(self.directives or self.late_directives)
+
+    def has(self, pattern: re.Pattern[str]) -> bool:
+        """Anywhere in its text. A sweep asks once for each of thousands of launches."""
+        if pattern not in self.searched:
+            self.searched[pattern] = bool(pattern.search(self.text.content))
+        return self.searched[pattern]
 
 
 @functools.cache
@@ -78,7 +100,7 @@ def read_script(text: Text) -> Script:
         if node.has_error:
             script.lost_at = node.start_point[0] + 1
             break
-        _walk(script, node, script.scope, Context(background))
+        _walk(script, node, script.scope, _forked(script, Context(), background))
     return script
 
 
@@ -123,6 +145,12 @@ def _with_ampersands(parent: Node) -> list[tuple[Node, bool]]:
     return [(child, mark == "&") for child, mark in zip(children, after, strict=False) if child.is_named]
 
 
+def _forked(script: Script, context: Context, background: bool) -> Context:
+    if not background:
+        return context
+    return replace(context, forks=(*context.forks, script.steps), forks_in_loop=context.in_loop)
+
+
 def _walk(script: Script, node: Node, scope: Scope, context: Context) -> None:
     script.steps += 1
     if script.steps > _MOST_STEPS:
@@ -132,32 +160,34 @@ def _walk(script: Script, node: Node, scope: Scope, context: Context) -> None:
     elif node.type == "variable_assignment":
         _assign(node, scope)
     elif node.type == "declaration_command":
+        exports = re.match(r"export|\w+( +-\w+)* +-\w*x", source_of(node))
         for child in node.named_children:
             name = _assign(child, scope) if child.type == "variable_assignment" else source_of(child)
-            if source_of(node.children[0]) == "export":
+            if exports:
                 scope.exported.add(name)
+    elif node.type == "unset_command":
+        for name in map(source_of, node.named_children):
+            scope.variables.pop(name, None)
     elif node.type == "function_definition":
         script.functions[source_of(node.named_children[0])] = node.named_children[-1]
     elif node.type in (*_BRANCHES, *_LOOPS, "list"):
         _perhaps(script, node, scope, context)
     elif not node.type.endswith(("substitution", "_redirect")):
         for child, background in _with_ampersands(node):
-            _walk(script, child, scope, replace(context, background=context.background or background))
+            _walk(script, child, scope, _forked(script, context, background))
 
 
 def _perhaps(script: Script, node: Node, scope: Scope, context: Context) -> None:
     """What is set in a branch or a loop holds inside it, and is unknown afterwards."""
     before, is_loop = dict(scope.variables), node.type in _LOOPS
-    context = replace(
-        context, in_loop=context.in_loop or is_loop, conditional=context.conditional or node.type in _BRANCHES
-    )
+    context = replace(context, loops=context.loops + is_loop, conditional=context.conditional or node.type in _BRANCHES)
     if is_loop:
         for name in re.findall(r"(\w+)(?:\+\+|\+?=| in )", source_of(node)):
             scope.variables[name] = scope.hole(name, scope.line_of(node))
     for child, background in _with_ampersands(node):
         if child.type in ("elif_clause", "else_clause"):
             _forget_changes(scope, before, node)
-        _walk(script, child, scope, replace(context, background=context.background or background))
+        _walk(script, child, scope, _forked(script, context, background))
     _forget_changes(scope, before, node)
 
 
@@ -192,12 +222,28 @@ def _command(script: Script, node: Node, scope: Scope, context: Context) -> None
     elif quoted and not (root := _parser().parse(quoted[1].encode()).root_node).has_error:
         outer = (*context.outer, *quoted[0])
         if words[0] != "eval":
+            own.unexported = _unexported(script, own, outer)
             own.variables = {**{k: v for k, v in own.variables.items() if k.startswith("SLURM_")}, **environment}
         own.on_task, own.line = any(os.path.basename(word) == "srun" for word in outer), line
-        _walk(script, root, own, replace(deeper, outer=outer))
+        whole = node.parent if node.parent and node.parent.type == "redirected_statement" else node
+        until = context.quoted_until or whole.end_point[0] + 1
+        _walk(script, root, own, replace(deeper, outer=outer, quoted_until=until))
     else:
         last = scope.line or node.end_point[0] + 1
-        script.commands.append(Command([*context.outer, *words], line, last, context, environment, own.lines))
+        words = [*context.outer, *words]
+        script.commands.append(Command(len(script.commands), words, line, last, context, environment, own.lines))
+
+
+def _unexported(script: Script, scope: Scope, outer: tuple[str, ...]) -> dict[str, int]:
+    """Left out is what may be passed on all the same: by an option, or as in `PORT=${PORT:-29500}`."""
+    if script.has(_EXPORTS_ANY):
+        return {}
+    passed = set(re.findall(r"\w+", " ".join([*outer, script.directives.get("--export", ""), "HOSTNAME"])))
+    return {
+        name: line
+        for name, line in scope.lines.items()
+        if name not in scope.exported and name not in passed and script.text.code(line).count(name) < 2
+    }
 
 
 def _quoted_script(words: list[str], node: Node, scope: Scope) -> tuple[list[str], str] | None:

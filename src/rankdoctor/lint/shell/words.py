@@ -24,6 +24,8 @@ class Hole:
     on_task: bool
     """Expanded by a shell that srun started, not by the batch script's."""
     inputs: tuple["Hole", ...] = ()
+    unexported_at: int = 0
+    """The line on which an outer shell sets this variable, without passing it on."""
 
     def mentions(self, pattern: str) -> bool:
         return bool(re.search(pattern, self.source)) or any(hole.mentions(pattern) for hole in self.inputs)
@@ -36,6 +38,8 @@ class Scope:
     """Where each variable was last set."""
     exported: set[str] = field(default_factory=set)
     holes: list[Hole] = field(default_factory=list)
+    unexported: dict[str, int] = field(default_factory=dict)
+    """The variables that an outer shell has and this one lacks, with the lines that set them."""
     on_task: bool = False
     line: int = 0
     """Set inside a quoted script, whose own line numbers mean nothing to the user."""
@@ -43,8 +47,8 @@ class Scope:
     def line_of(self, node: Node) -> int:
         return self.line or node.start_point[0] + 1
 
-    def hole(self, source: str, line: int, inputs: tuple[Hole, ...] = ()) -> str:
-        self.holes.append(Hole(source, line, self.on_task, inputs))
+    def hole(self, source: str, line: int, inputs: tuple[Hole, ...] = (), unexported_at: int = 0) -> str:
+        self.holes.append(Hole(source, line, self.on_task, inputs, unexported_at))
         return f"\ue000{len(self.holes) - 1}\ue001"
 
     def holes_in(self, text: str) -> tuple[Hole, ...]:
@@ -121,7 +125,9 @@ def _substituted(node: Node, text: str, scope: Scope) -> str:
     line = scope.line_of(node)
     if match := re.fullmatch(r"\$(\w+)|\$\{(\w+)(?:\[[@*]\])?\}|\$\{(SLURM_\w+):?-[^}]*\}|\$\{(\w+):?\?[^}]*\}", text):
         name = match[match.lastindex or 1]
-        return scope.variables[name] if name in scope.variables else scope.hole(name, line)
+        if name in scope.variables:
+            return scope.variables[name]
+        return scope.hole(name, line, unexported_at=scope.unexported.get(name, 0))
     if (match := re.fullmatch(r"\$\{(\w+):?[-=].*\}", text)) and scope.variables.get(match[1]):
         return scope.variables[match[1]]
     if match := _ARITHMETIC.fullmatch(text):
