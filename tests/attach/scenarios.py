@@ -2,8 +2,11 @@
 
 import ctypes
 import os
+import shutil
 import signal
+import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -41,6 +44,24 @@ def recovers_from_everything(rank, size):
         Path("pid").write_text(str(os.getpid()))
         signal.raise_signal(signal.SIGSTOP)
     return meet(rank + 1.0)
+
+
+def works_out_of_sight(rank, size):
+    arrive("stepping", rank)
+    while meet(float(is_over("stepping"))) < size:
+        time.sleep(0.1)
+    arrive("polling", rank)
+    tries = 0
+    while not is_over("polling"):
+        tries += 1
+        time.sleep(0.1)
+    arrive("copying", rank)
+    if rank == 0:
+        loop = "until [ -e copying.over ]; do head -c 1000000 /dev/zero; sleep 0.1; done"
+        source = subprocess.Popen(loop, shell=True, stdout=subprocess.PIPE).stdout
+        with open(os.devnull, "wb") as target:
+            ThreadPoolExecutor().submit(shutil.copyfileobj, source, target).result()
+    return meet()
 
 
 def save(rank):

@@ -46,6 +46,16 @@ def test_a_job_is_judged_in_each_of_its_states_and_then_ends_well(start):
     assert (job.wait(), job.stdout) == (0, "result 6.000000\n")
 
 
+def test_main_threads_that_rest_are_judged_by_what_else_happens(start):
+    job = start(forked("works_out_of_sight"), env=FINDS_SCENARIOS)
+    for phase, status in (("stepping", "ok"), ("polling", "undecided"), ("copying", "running")):
+        until_all_reach(job, phase)
+        tries = (json.loads(attach("--json", job.process.pid).stdout)["status"] for _ in range(3))
+        assert status in tries, phase
+        (job.folder / f"{phase}.over").touch()
+    assert (job.wait(), job.stdout) == (0, "result 3.000000\n")
+
+
 @pytest.mark.parametrize(
     ("scenario", "cause", "ranks", "code"),
     [

@@ -1,14 +1,17 @@
 """Verdicts on made-up sights of a job, for what a machine without GPUs cannot show."""
 
 from collections import Counter
+from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankdoctor.attach.observation import Activation, Communicator, Count, Look, Member, Observation, Thread
 from rankdoctor.attach.sighting import combine
-from rankdoctor.attach.slurm import from_lines, to_lines
+from rankdoctor.attach.slurm import from_lines, observe_allocation, to_lines
 from rankdoctor.attach.verdict import verdict
+from rankdoctor.model.errors import BadInput
 from rankdoctor.model.source import Block, Frame
 
 SCRIPT = "/job/train.py"
@@ -108,6 +111,59 @@ def test_a_rank_that_its_launcher_started_and_that_has_gone_is_named():
 
 def test_a_job_that_is_stopped_as_a_whole_is_said_to_be():
     assert judged(node([COPY] * 2, state="T")) == ("stalled", (0, 1))
+
+
+def with_looks(one, change):
+    return replace(one, looks=tuple(replace(look, **change(look)) for look in one.looks))
+
+
+def report_on(*members):
+    return verdict(combine([Observation("node1", "port 1", members, LINES)]), "")
+
+
+def receiving(rank, peer):
+    frames = (Activation(C10D, 1, "recv", {"src": peer}), Activation(SCRIPT, 9, "main"))
+    return with_looks(member(rank, BARRIER, 3), lambda look: {"threads": (Thread(frames),)})
+
+
+@pytest.mark.parametrize(
+    ("counter", "per_s", "status"),
+    [("threads_cpu_s", 1, "running"), ("all_bytes", 1 << 20, "running"), ("all_bytes", 1 << 14, "stalled")],
+)
+def test_a_rank_whose_threads_work_for_it_is_not_stuck(counter, per_s, status):
+    busy = with_looks(member(0, READ, 2), lambda look: {counter: per_s * look.at_s})
+    assert report_on(busy, member(1, BARRIER, 2)).status == status
+
+
+def test_a_chain_of_receives_is_drawn_link_by_link():
+    report = report_on(receiving(0, 1), receiving(1, 2), member(2, READ, 3))
+    assert report.findings[0].ranks == (2,)
+    assert {(one.ranks[0][0], one.needs) for one in report.picture.waits} == {(0, ((1, 1),)), (1, ((2, 2),))}
+
+
+def test_a_resting_rank_that_nobody_waits_for_is_not_blamed():
+    assert report_on(receiving(0, 1), member(1, READ, 3), member(2, READ, 3)).findings[0].ranks == (1,)
+    assert report_on(receiving(0, 2), member(1, READ, 3)).status == "undecided"
+    ring = report_on(receiving(0, 1), receiving(1, 0), member(2, READ, 3))
+    assert ring.findings[0].cause == "collective-mismatch" and 2 not in ring.findings[0].ranks and ring.picture.cycle
+
+
+def test_a_call_on_a_group_of_its_own_is_not_told_to_leave_its_branch():
+    frames = (Activation(C10D, 1, "all_gather", passes_group=True), Activation(SCRIPT, GATHER, "main"))
+    apart = with_looks(member(0, GATHER, 3), lambda look: {"threads": (Thread(frames),)})
+    assert "new_group" in report_on(apart, member(1, BARRIER, 3), member(2, BARRIER, 3)).findings[0].fix
+
+
+@pytest.mark.parametrize(
+    ("said", "message"),
+    [("Invalid job id specified", "SLURM has no job 7"), ("Unable to contact slurm controller", "could not look for")],
+)
+def test_a_controller_that_is_down_is_told_from_an_unknown_job(said, message, tmp_path, monkeypatch):
+    (tmp_path / "squeue").write_text(f"#!/bin/sh\necho 'slurm_load_jobs error: {said}' >&2; exit 1\n")
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(BadInput, match=message):
+        observe_allocation("7", 1)
 
 
 def test_answers_of_nodes_survive_mixing_and_a_cut_one_is_dropped():

@@ -18,6 +18,7 @@ _BUSY_SHARE = 0.15
 _FEWEST_STACKS = 3
 _STRAY_WAKEUPS_PER_S = 5
 _STRAY_BYTES = 1 << 16
+_LOGGERS_BYTES_PER_S = 1 << 18
 _GPU_WAIT = "a wait for the GPU"
 
 
@@ -34,7 +35,12 @@ class Conduct:
     has_threads: bool = False
     """Another thread runs the user's code, and could make the call that is missing."""
     communicates: bool = False
-    """It was seen in a collective or a backward pass at least once."""
+    """It was seen in a collective or a backward pass, or Gloo ran a collective meanwhile."""
+
+    @property
+    def polls(self) -> bool:
+        """Its variables change, but it is only ever found asleep, as in a loop that waits for a file."""
+        return self.state == "moving" and not self.communicates and all(look.asleep for look in self.member.looks)
 
     @property
     def runs_ahead(self) -> bool:
@@ -48,11 +54,18 @@ class Conduct:
         return self.place.call
 
     @property
+    def peer(self) -> int | None:
+        """The one rank that it waits for, in a send or a receive."""
+        return self.call.root if self.state == "waiting" and self.call.op in ("send", "recv") else None
+
+    @property
     def doing(self) -> str:
         if self.state == "waiting":
             return "waiting for the GPU" if self.call.op == _GPU_WAIT else f"waiting in {call_name(self.call)}"
         if self.place.kind == "loader" and self.state != "moving":
             return "waiting for a DataLoader worker"
+        if self.polls:
+            return "asleep in a loop"
         words = {"spinning": "waiting for the GPU, or in native code", "unread": "not readable"}
         return words.get(self.state, self.state)
 
@@ -63,11 +76,14 @@ def conduct_of(rank: int, host: str, member: Member, sources: Sources) -> Conduc
     usual = Counter(place for place, _ in seen).most_common(1)
     place, frames = next((one for one in seen if one[0] == usual[0][0]), (Place("elsewhere"), ()))
     others = [place_of(thread.frames, sources) for thread in looks[-1].threads[1:]] if looks else []
+    communicates = member.looks[-1].gloo_wakeups > member.looks[0].gloo_wakeups
+    communicates |= any(one.kind in ("collective", "backward") for one, _ in seen)
     state = _state(member, looks, place, len({one for one, _ in seen}) > 1)
+    if state == "sleeping" and communicates:
+        state = "moving"
     if state == "blocked" and (calling := next((one for one in others if one.kind == "collective"), None)):
         # The main thread only waits for the one that communicates.
         place, state = calling, "waiting"
-    communicates = any(one.kind in ("collective", "backward") for one, _ in seen)
     found = Conduct(rank, host, member, state, place, frames, {}, any(one.stack for one in others), communicates)
     if place.kind != "loader":
         return found
@@ -115,10 +131,13 @@ def _state(member: Member, looks: Sequence[Look], place: Place, changed_place: b
         # torch lets go of the GIL while it waits for a GPU.
         may_wait = member.on_gpu and not _mostly([look.threads[0].holds_gil for look in looks])
         return "moving" if has_moved else "spinning" if may_wait else "computing"
-    threads_run = _mostly([any(thread.running for thread in look.threads[1:]) for look in looks])
-    if threads_run or last.children_cpu_s - first.children_cpu_s > enough_s:
-        return "moving" if has_moved else "computing"
     is_asleep = _mostly([look.asleep for look in member.looks]) or any("sleep(" in one.code for one in place.stack[:1])
+    threads_run = _mostly([any(thread.running for thread in look.threads[1:]) for look in looks])
+    # A library may do its work in threads of its own, and an upload or a copy takes little processor time.
+    threads_run |= not is_asleep and last.threads_cpu_s - first.threads_cpu_s > enough_s
+    copies = last.all_bytes - first.all_bytes > _LOGGERS_BYTES_PER_S * max(1.0, last.at_s - first.at_s)
+    if threads_run or copies or last.children_cpu_s - first.children_cpu_s > enough_s:
+        return "moving" if has_moved else "computing"
     only_polls = is_asleep and changed_place and marks <= 2
     return "moving" if has_moved and not only_polls else "sleeping" if is_asleep else "blocked"
 

@@ -20,6 +20,10 @@ NEW_GROUP_FIX = (
     "Call new_group for every group on every rank, members or not, in the same order. "
     "Look for one that only some ranks reach, here or earlier."
 )
+OWN_GROUP_FIX = (
+    "These calls may be on different groups. Call new_group for every group on every rank, members or not, in the same "
+    "order, and have the members of each group make the same calls on it."
+)
 _TRANSFERS = {"send": "recv", "recv": "send"}
 
 
@@ -65,7 +69,7 @@ def wait_cycle(sighting: Sighting) -> Evidence | None:
     ranks = sighting.ranks
 
     def needs(one: Conduct) -> int | None:
-        peer = ranks.get(one.call.root) if one.call.op in _TRANSFERS and one.call.root is not None else None
+        peer = None if one.peer is None else ranks.get(one.peer)
         is_met = peer and peer.call.op == _TRANSFERS[one.call.op] and peer.call.root in (one.rank, None)
         return peer.rank if peer and not is_met and not peer.runs_ahead and not peer.has_threads else None
 

@@ -24,8 +24,15 @@ def late_and_waiting(sighting: Sighting) -> tuple[list[Conduct], list[Conduct]]:
     return sorted(late, key=lambda one: one.state != "stopped"), sorted(waiting, key=lambda one: one.runs_ahead)
 
 
+def awaited_among(late: Sequence[Conduct], waiting: Sequence[Conduct]) -> list[Conduct]:
+    """A collective may need anyone, but a send or a receive needs only its peer."""
+    peers = {one.peer for one in waiting}
+    return [one for one in late if None in peers or one.rank in peers]
+
+
 def waits_of(waiting: Sequence[Conduct], needs: tuple[int, ...]) -> tuple[Wait, ...]:
-    return tuple(Wait(one.rank, one.call, Group(UNKNOWN_GROUP, ()), needs) for one in waiting)
+    group = Group(UNKNOWN_GROUP, ())
+    return tuple(Wait(one.rank, one.call, group, needs if one.peer is None else (one.peer,)) for one in waiting)
 
 
 def stall_findings(sighting: Sighting, late: Sequence[Conduct], waiting: Sequence[Conduct]) -> tuple[Finding, ...]:

@@ -48,6 +48,12 @@ class Look:
     """The main thread first; empty when the stack could not be read."""
     moved_bytes: int = 0
     """Read and written by the main thread."""
+    all_bytes: int = 0
+    """Read and written by all its threads and children."""
+    threads_cpu_s: float = 0.0
+    """Of all threads but the main one and Gloo's."""
+    gloo_wakeups: int = 0
+    """Of the threads that run Gloo's collectives, which sleep until there is one."""
 
 
 @dataclass(frozen=True)

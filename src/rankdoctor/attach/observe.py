@@ -24,7 +24,7 @@ from rankdoctor.attach.places import (
     mark_of,
     place_of,
 )
-from rankdoctor.attach.processes import Process, thread_names, thread_number
+from rankdoctor.attach.processes import Process, bytes_moved, thread_names, thread_number
 from rankdoctor.model.facts import GpuFacts
 from rankdoctor.model.source import Frame
 from rankdoctor.probes.nvml import NO_ANSWER, read_gpus
@@ -38,30 +38,29 @@ _RAS_TIMEOUT_S = 2.5
 _READERS = 8
 _MOST_WORKERS = 32
 _CLOCK_SLACK_S = 2.0
+_WAKEUPS = "voluntary_ctxt_switches"
 
 
 class _Subject:
     """A process, and the looks taken at it so far."""
 
     def __init__(self, pid: int) -> None:
-        self.pid, self.own_pid = pid, thread_number(pid, "status", "NSpid") or pid
+        self.pid, self.own_pid = pid, thread_number(pid, "NSpid") or pid
         self.looks: list[Look] = []
         self.workers: dict[int, _Subject] = {}
         self.unread = ""
         self._started = (now := linux.stat(pid)) and now.started
         self._children: list[psutil.Process] = []
-        with contextlib.suppress(psutil.Error):
-            self._children = psutil.Process(pid).children(recursive=True)
 
     def look(self) -> None:
         now = linux.stat(self.pid, main_thread=True)
         if now is None or now.state in "ZX" or now.started != self._started:
             self.looks.append(Look(time.monotonic(), "X", 0.0))
             return
-        wakeups = thread_number(self.pid, "status", "voluntary_ctxt_switches") or 0
-        look = Look(time.monotonic(), now.state, now.cpu_s, *self._other_cpu_s(), wakeups, linux.is_sleeping(self.pid))
-        moved_bytes = sum(thread_number(self.pid, "io", field) or 0 for field in ("rchar", "wchar"))
-        self.looks.append(replace(look, threads=self._threads(), moved_bytes=moved_bytes))
+        if len(self.looks) in (0, LOOKS - 1):  # the two whose counters are compared
+            with contextlib.suppress(psutil.Error):
+                self._children = psutil.Process(self.pid).children(recursive=True)
+        self.looks.append(replace(self._counters(now), threads=self._threads()))
         if is_fetching(self.looks[-1]) and not self.workers:
             self.workers = {child.pid: _Subject(child.pid) for child in self._children[:_MOST_WORKERS]}
 
@@ -79,10 +78,34 @@ class _Subject:
         kept = (*threads[:1], *filter(is_relevant, threads[1:]))
         return tuple(_anchored(thread, folder) for thread in kept)
 
-    def _other_cpu_s(self) -> tuple[float, float]:
-        gloo = [linux.stat(tid, main_thread=True) for tid, name in thread_names(self.pid).items() if "gloo" in name]
-        children = [linux.stat(child.pid) for child in self._children]
-        return sum(one.cpu_s for one in gloo if one), sum(one.cpu_s for one in children if one)
+    def _counters(self, main: linux.Stat) -> Look:
+        gloo = {tid: name for tid, name in thread_names(self.pid).items() if "gloo" in name}
+        gloo_cpu_s = sum(one.cpu_s for tid in gloo if (one := linux.stat(tid, main_thread=True)))
+        children = [child.pid for child in self._children]
+        return Look(
+            time.monotonic(),
+            main.state,
+            main.cpu_s,
+            gloo_cpu_s,
+            children_cpu_s=sum(map(_reaped_cpu_s, (self.pid, *children))) + sum(map(_cpu_s, children)),
+            wakeups=thread_number(self.pid, _WAKEUPS),
+            asleep=linux.is_sleeping(self.pid),
+            moved_bytes=bytes_moved(self.pid, main_thread=True),
+            all_bytes=sum(map(bytes_moved, (self.pid, *children))),
+            threads_cpu_s=_cpu_s(self.pid) - main.cpu_s - gloo_cpu_s,
+            gloo_wakeups=sum(thread_number(tid, _WAKEUPS) for tid, name in gloo.items() if name.startswith("pt_gloo_")),
+        )
+
+
+def _cpu_s(pid: int) -> float:
+    return now.cpu_s if (now := linux.stat(pid)) else 0.0
+
+
+def _reaped_cpu_s(pid: int) -> float:
+    with contextlib.suppress(psutil.Error):
+        times = psutil.Process(pid).cpu_times()
+        return float(times.children_user + times.children_system)
+    return 0.0
 
 
 def _anchored(thread: Thread, folder: str) -> Thread:

@@ -91,7 +91,13 @@ def thread_names(pid: int) -> dict[int, str]:
     return {}
 
 
-def thread_number(pid: int, file: str, field: str) -> int | None:
-    """The last number on a line of the main thread's `status` or `io`."""
-    found = re.search(rf"^{field}:.*?(\d+)$", proc_text(pid, f"task/{pid}/{file}"), re.MULTILINE)
-    return int(found[1]) if found else None
+def thread_number(thread: int, field: str) -> int:
+    """The last number on a line of a thread's `status`, or 0. A main thread's id is its process's."""
+    found = re.search(rf"^{field}:.*?(\d+)$", proc_text(thread, f"task/{thread}/status"), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+def bytes_moved(pid: int, main_thread: bool = False) -> int:
+    """Read and written. A process's count includes the children that it has reaped."""
+    text = proc_text(pid, f"task/{pid}/io" if main_thread else "io")
+    return sum(map(int, re.findall(r"^[rw]char: (\d+)$", text, re.MULTILINE)))

@@ -75,8 +75,10 @@ def _running_job(name: str) -> tuple[str, int]:
     """Its plain id, which for a task of an array is not the one that squeue shows, and its number of nodes."""
     output, errors = _run(["squeue", "--noheader", f"--jobs={name}", "--format=%A %T %D %U"], _SQUEUE_TIMEOUT_S)
     rows = re.findall(r"^(\d+) (\w+) (\d+) (\d+)$", output, re.MULTILINE)
+    if not rows and errors.strip() and "Invalid job id" not in errors:
+        raise BadInput(f"squeue could not look for job {name}: {shorten(errors.strip().splitlines()[-1], 200)}")
     if not rows:
-        raise BadInput(f"SLURM has no job {name} in its queue. {shorten(errors.strip(), 200)}".strip())
+        raise BadInput(f"SLURM has no job {name} in its queue")
     if len(rows) > 1:
         raise BadInput(f"job {name} has {len(rows)} parts; name one, as in {name}_0")
     number, state, nodes, user = rows[0]

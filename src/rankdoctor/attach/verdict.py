@@ -6,6 +6,7 @@ from dataclasses import replace
 from rankdoctor.attach.conduct import Conduct
 from rankdoctor.attach.deadlock import (
     NEW_GROUP_FIX,
+    OWN_GROUP_FIX,
     conflicting_groups,
     different_calls,
     different_roots,
@@ -14,7 +15,7 @@ from rankdoctor.attach.deadlock import (
     wait_cycle,
 )
 from rankdoctor.attach.facts import quotes, whereabouts
-from rankdoctor.attach.late import late_and_waiting, stall_findings, waits_of
+from rankdoctor.attach.late import awaited_among, late_and_waiting, stall_findings, waits_of
 from rankdoctor.attach.places import LEAVING
 from rankdoctor.attach.run_ahead import counted_mismatch
 from rankdoctor.attach.sighting import Sighting, ranks_of
@@ -59,7 +60,7 @@ def _status(sighting: Sighting, findings: Sequence[Finding]) -> Status:
 
 def _is_progressing(sighting: Sighting) -> bool:
     """Ranks that spin in a loop also move, so with ranks unseen it takes a sight of a collective that finished."""
-    moving = sighting.that_are("moving")
+    moving = [one for one in sighting.that_are("moving") if not one.polls]
     if sighting.still_launching and not sighting.that_are("stopped", "blocked", "unread"):
         return True
     is_whole = not sighting.unseen or any(one.communicates for one in moving)
@@ -73,11 +74,13 @@ def _findings(sighting: Sighting) -> tuple[Finding, ...]:
     if not sighting.is_numbered:
         return (_stopped(stopped, False) if stopped else _open(sighting, rank_stuck.CAUSE),)
     late, waiting = late_and_waiting(sighting)
-    if late and waiting:
-        findings = stall_findings(sighting, late, waiting)
+    if waiting and (awaited := awaited_among(late, waiting)):
+        findings = stall_findings(sighting, awaited, waiting)
         return _doubted(findings) if _gpus_are_at_work(waiting) and findings[0].confidence != "certain" else findings
     if stopped:
         return (_stopped(stopped, True),)
+    if late and (ring := wait_cycle(sighting)):
+        return diagnose(ring)
     if late or sighting.that_are("unread") or not (waiting or sighting.launched):
         return (_open(sighting, rank_stuck.CAUSE),)
     findings = _all_wait(sighting)
@@ -107,6 +110,8 @@ def _in_the_calls(sighting: Sighting) -> tuple[Finding, ...]:
     findings = diagnose(differ[0])
     if any(one.call.op == "new_group" for one in sighting.ranks.values()):
         findings = tuple(replace(finding, fix=NEW_GROUP_FIX) for finding in findings)
+    elif any(one.place.own_group and one.place.shows_the_call for one in sighting.ranks.values()):
+        findings = tuple(replace(finding, fix=OWN_GROUP_FIX) for finding in findings)
     return findings if differ[1] else _doubted(findings)
 
 
@@ -178,7 +183,7 @@ def _completed(finding: Finding, sighting: Sighting) -> Finding:
 def _picture(sighting: Sighting, findings: Sequence[Finding]) -> Picture:
     named = {rank for finding in findings[:1] if finding.confidence != "possible" for rank in finding.ranks}
     late, waiting = late_and_waiting(sighting)
-    ring = wait_cycle(sighting) if findings and not late else None
+    ring = wait_cycle(sighting) if findings and not awaited_among(late, waiting) else None
     cycle = ring.cycle if ring else None
     arrows = wait_arrows(cycle.waits if cycle else waits_of(waiting, ranks_of(late) or sighting.gone), named)
     stacks = stack_groups(((one.rank, one.doing, one.place.stack) for one in sighting.ranks.values()), named)
