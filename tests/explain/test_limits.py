@@ -74,5 +74,8 @@ def test_a_damaged_memo_index_takes_no_gigabytes(tmp_path):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_piped_report_is_not_taken_for_a_log(pack):
+    report = explain(OOM.path)
+    piped = pack(json.dumps(report).encode())
+    assert explain("-", stdin=piped) == report
     with pytest.raises(BadInput, match="is a report"):
-        invoke("-", stdin=pack(json.dumps(explain(OOM.path)).encode()))
+        invoke(OOM.path, "--good", "-", stdin=piped)

@@ -1,11 +1,13 @@
 """Stored reports open whole, whichever release wrote them."""
 
+import gzip
 import json
 from pathlib import Path
 
 import pytest
 from explain.explaining import CASES, explain
 
+from rankdoctor.model.errors import BadInput
 from rankdoctor.model.inspection import Inspection, Item, Link, Route, Speed
 from rankdoctor.model.picture import Arrow, Picture, StackGroup, Timeline
 from rankdoctor.model.report import Report
@@ -42,6 +44,17 @@ def test_a_report_whose_keys_were_reordered(order, tmp_path):
     whole = explain(FIRST_RELEASE)
     (tmp_path / "saved").write_text(json.dumps({key: whole[key] for key in order(whole)}))
     assert explain(tmp_path / "saved") == whole
+
+
+@pytest.mark.parametrize("saved", [str.encode, lambda text: text.encode("utf-16"), lambda t: gzip.compress(t.encode())])
+def test_a_report_from_a_pipe(saved):
+    piped = saved(FIRST_RELEASE.read_text().replace('"findings"', " " * 100_000 + '"findings"'))
+    assert explain("--redact", "-", stdin=piped) == explain("--redact", FIRST_RELEASE)
+
+
+def test_a_piped_report_that_is_cut_short_is_refused():
+    with pytest.raises(BadInput, match="stdin looks like a report, but is not valid JSON"):
+        explain("-", stdin=FIRST_RELEASE.read_text()[:200])
 
 
 def test_a_log_in_json_lines_is_no_report(tmp_path):

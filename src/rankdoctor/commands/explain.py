@@ -17,9 +17,9 @@ from rankdoctor.lint.corroboration import apart, in_the_light_of_scripts
 from rankdoctor.model.errors import BadInput
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.explanation import Explanation
-from rankdoctor.readers.inputs import STDIN, Input, list_inputs
+from rankdoctor.readers.inputs import STDIN, Input, PipedReport, list_inputs
 from rankdoctor.readers.saved import read_saved
-from rankdoctor.report.json_format import REPORT_NAME, read_report
+from rankdoctor.report.json_format import REPORT_NAME, parse_report, read_report
 from rankdoctor.report.progress import reading_progress
 
 
@@ -72,8 +72,13 @@ def _report(
     found = [one for one in list_inputs(paths) if _may_be_report(one)]
     reports = {one.path: report for one in found if (report := read_report(one.path))}
     if not reports:
-        return verdict(read(paths, hung), good)
-    latest = max(reports, key=os.path.getmtime)
+        try:
+            return verdict(read(paths, hung), good)
+        except PipedReport as piped:
+            if not (report := parse_report(piped.content, piped.source.name)):
+                raise
+            reports = {piped.source.path: report}
+    latest = max(reports, key=os.path.getmtime) if len(reports) > 1 else next(iter(reports))
     stored = reports[latest]
     if len({os.path.dirname(path) for path in reports}) > 1:
         stored = replace(stored, gaps=(*stored.gaps, f"of {len(reports)} reports, this is the latest: {latest}"))

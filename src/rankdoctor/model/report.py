@@ -11,6 +11,7 @@ Status = Literal["ok", "running", "stalled", "failed", "undecided"]
 Severity = Literal["error", "warning", "note"]
 Confidence = Literal["certain", "likely", "possible"]
 
+MOST_REPORT_BYTES = 128 << 20
 MOST_LOCATIONS = 8
 
 

@@ -16,6 +16,7 @@ import webencodings
 
 from rankdoctor.model.errors import BadInput
 from rankdoctor.model.logs import Message
+from rankdoctor.model.report import MOST_REPORT_BYTES
 from rankdoctor.readers import limits
 from rankdoctor.readers.dumps.load import BrokenDump, Dump, load_dump, looks_like_dump
 from rankdoctor.readers.logs.scan import BLOCK_BYTES, Scanned, scan
@@ -58,6 +59,14 @@ class Unusable:
     reason: str
     is_gap: bool
     """It looks as if it belonged to the job."""
+
+
+class PipedReport(BadInput):
+    """A pipe held a report instead of a log. It cannot be read twice, so the content comes along."""
+
+    def __init__(self, source: Input, content: bytes) -> None:
+        super().__init__(f"{source.name} is a report of rankdoctor's, not a log")
+        self.source, self.content = source, content
 
 
 def list_inputs(paths: Sequence[str]) -> list[Input]:
@@ -119,6 +128,8 @@ def read_input(
                 stream, head = _peeked(cast(IO[bytes], _Unzipped(stream)), is_stream=True)
             if looks_like_dump(head):
                 return _dump(source, stream, depth)
+            if source.is_stream and _REPORT.match(head.replace(b"\0", b"")):
+                raise PipedReport(source, stream.read(MOST_REPORT_BYTES + 1))
             if reason := _not_text(source, head):
                 is_dump = bool(_DUMP_NAME.search(source.name))
                 return Unusable(source.name, "is cut short or damaged" if is_dump and head else reason, is_dump)

@@ -1,14 +1,13 @@
 """The report as JSON. Fields are only ever added within a format."""
 
 import json
-import os
 import re
 from dataclasses import asdict, fields
 from pathlib import Path
 
 from rankdoctor.model.errors import BadInput
 from rankdoctor.model.explanation import Explanation
-from rankdoctor.model.report import Report
+from rankdoctor.model.report import MOST_REPORT_BYTES, Report
 from rankdoctor.model.text import shorten
 from rankdoctor.report.files import replace_file
 from rankdoctor.report.variables import without_variables
@@ -16,7 +15,6 @@ from rankdoctor.report.variables import without_variables
 FORMAT = 1
 REPORT_NAME = "report.json"
 _HEAD_BYTES = 256
-_MOST_REPORT_BYTES = 128 << 20
 _AS_WRITTEN = re.compile(rb'"format": *[^,]{1,12},\s*"status"|^\W*"findings": *\[')
 _IN_ANY_ORDER = re.compile(rf'\W*"(?:format|{"|".join(one.name for one in fields(Explanation))})":'.encode())
 """After a tool such as `jq -S`. A log in JSON lines can begin this way too."""
@@ -33,24 +31,31 @@ def write_report(report: Report, folder: Path) -> None:
 
 def read_report(path: str) -> Explanation | None:
     """The report in a file, or None if the file is something else."""
-    head = b""
     try:
         with open(path, "rb") as stream:
             head = stream.read(_HEAD_BYTES).replace(b"\0", b"")
-            is_large = os.path.getsize(path) > _MOST_REPORT_BYTES
-            if is_large and _AS_WRITTEN.search(head):
-                raise BadInput(f"{path} is over the limit of {_MOST_REPORT_BYTES >> 20} MiB for a report")
-            if is_large or not (_AS_WRITTEN.search(head) or _IN_ANY_ORDER.match(head)):
+            if not (_AS_WRITTEN.search(head) or _IN_ANY_ORDER.match(head)):
                 return None
             stream.seek(0)
-            data = json.load(stream)
+            return parse_report(stream.read(MOST_REPORT_BYTES + 1), path)
+    except OSError:
+        return None
+
+
+def parse_report(content: bytes, path: str) -> Explanation | None:
+    """Refuses what begins as rankdoctor writes a report and is not one."""
+    is_ours = _AS_WRITTEN.search(content[:_HEAD_BYTES].replace(b"\0", b""))
+    if len(content) > MOST_REPORT_BYTES:
+        if is_ours:
+            raise BadInput(f"{path} is over the limit of {MOST_REPORT_BYTES >> 20} MiB for a report")
+        return None
+    try:
+        data = json.loads(content)
         if "format" not in data or "status" not in data:
             return None
         version = data["format"]
-    except OSError:
-        return None
     except (ValueError, LookupError, TypeError, RecursionError) as error:
-        if not _AS_WRITTEN.search(head):
+        if not is_ours:
             return None
         raise BadInput(f"{path} looks like a report, but is not valid JSON of one: {error}") from error
     if version != FORMAT:
