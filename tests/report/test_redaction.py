@@ -55,6 +55,16 @@ REPLACED = {
     "connect(password='a b', api_key=abc)": "connect(password='<secret1>', api_key=<secret2>)",
     "Authorization: Bearer abc.def-ghi": "Authorization: Bearer <secret1>",
     "with wJa1rXUtnFEMI/K7MDENG+bPxRfiCY9EXAMPLE2KEY": "with <secret1>",
+    "at tcp://zeus.acme.co:29500 or tcp://al:pw@hera:1": "at tcp://<host1>:29500 or <url1>",
+    "Failed to resolve 'store.acme.tech'; HTTP://ACME.TECH/al": "Failed to resolve '<host1>'; <url1>",
+    "srun: error: cn[012-015]: tasks 0-3": "srun: error: <host1>: tasks 0-3",
+    "/dev/shm/alice/acme/a.bin /pytorch/alice/a.py": "/dev/shm/<folder1>/a.bin <folder2>/a.py",
+    r"$SCRATCH/alice/a.pt \\files\alice\a.py": r"<folder1>/a.pt <folder2>\a.py",
+    "No such file: '/data/Al Ice/scan'": "No such file: '<folder1>'",
+    "login(key='abc') --wandb_key def auth='ghi'": "login(key='<secret1>') --wandb_key <secret2> auth='<secret3>'",
+    "{'Authorization': 'Token abc'} &X-Amz-Signature=def": "{'Authorization': 'Token <secret1>'} "
+    "&X-Amz-Signature=<secret2>",
+    "arn:aws:iam::123456789012:user/alice is refused": "<id1> is refused",
 }
 
 
@@ -70,6 +80,9 @@ def test_replaced(text):
         "c10d::ProcessGroupNCCL::abort() in transport/net_ib.cc:93, NCCL version 2.28.9, via P2P/CUMEM and NET/IB/0",
         "torch.distributed.DistBackendError: /dev/shm/nccl-a is full; see /etc/hosts; rank 3 on cuda:0 in self.net",
         "max_tokens=512, tokenizer: bert, KeyError: 'key', DistributedDataParallelWrapperV2",
+        "pad_token=0, eos_token='</s>', Wav2Vec2ForSequenceClassification, No module named 'skimage.io'",
+        "cuDNN 9.1.0.70, nvidia-cublas-cu12 12.4.5.8, tcp://localhost:29500, params[11], /pytorch/aten/src/a.cu:3",
+        "wait timeout after 20000ms, keys: /default_pg/0//cuda//0",
     ],
 )
 def test_kept(text):
@@ -82,6 +95,14 @@ def test_a_thing_has_one_stand_in_throughout():
     (found,) = redacted(Report("failed", (finding,))).findings
     assert (found.summary, found.hosts) == ("<host1> died at <folder1>/train.py:4", ("<host2>", "<host1>"))
     assert found.locations[0].file == "<folder1>/train.py"
+
+
+@pytest.mark.parametrize(
+    "code", ['init(init_method="tcp://zeus:1")', 'os.environ["MASTER_ADDR"] = "zeus"', "TCPStore(host_name='zeus')"]
+)
+def test_a_host_that_only_the_source_names(code):
+    finding = replace(FINDING, locations=(Location("train.py", 4, (1,), code),))
+    assert redacted(Report("failed", (finding,))).findings[0].locations[0].code == code.replace("zeus", "<host1>")
 
 
 def test_a_check_of_a_cluster():

@@ -19,6 +19,8 @@ _HOST_PLACES = (
     rf"master's (?:name|address) {_HOST} (?:does not|is)",
     rf"\b(?:on|from) (?=[a-z][a-z0-9]*-[a-z0-9-]*\d){_HOST}",
     rf"srun: error: {_HOST}: task",
+    rf"(?:connect to host |[Rr]esolve (?:host(?:name)?:? ['\"]?|['\"])){_HOST}",
+    r"tcp://([A-Za-z][\w.-]*\w)",
     r"slurmstepd-([\w.-]+):",
     rf"\bON {_HOST} CANCELLED",
     rf"\bPid +\d+ on +{_HOST}",  # nccl-tests
@@ -28,14 +30,19 @@ _HOST_PLACES = (
     r"\w@([A-Za-z][\w.-]*\w):[~/]",  # a shell's prompt
     rf"'{_HOST}_\d+_\d+'",  # torchrun's name for a node
 )
+_HOSTS_IN_CODE = (
+    r"""['"]tcp://([A-Za-z][\w.-]*\w)""",
+    r"""(?i:master_addr|\bhost(?:_?name)?)(?:['"][\],]?)? ?[=:]? ?['"]([A-Za-z][\w.-]*\w)['"]""",
+)
+"""Only literals: elsewhere in source, such a word is a variable."""
 _USER_PLACES = (
     r"[/\\](?:home\w*|[Uu]sers?)[/\\]([\w.-]+)",
     r"(?<![\w.-])([a-z][\w.-]*)@[A-Za-z]",
     r"\b(?:[Uu]ser(?:_?name)?|USER|LOGNAME)['\"]? ?[=:] ?['\"]([\w.-]+)",
-    r"(?<![\w/])~([a-z]\w+)/",
+    r"(?<![\w/])~([a-z]\w+)(?:/|\s|$)",
 )
 _ANYONE = re.compile(
-    r"localhost|master|main|head|worker|node|host|server|client|ranks?\d*|root|user|admin|ubuntu|runner|data|test|None"
+    r"localhost|master|main|head|worker|node|host|server|client|ranks?\d*|root|git|user|admin|ubuntu|runner|data|test|None"
     r"|stdin|the|all|any|this|an?|is|of|not?|[\d.]+|[a-f\d]{4}|cuda|gpu\d?|(?:eth|ib|lo|docker|bond)\d*|mlx\d\w*"
     r"|.*\.(?:py|cc?|cpp|cu|h|hpp|log|out|err|txt|sh|sbatch|ya?ml|json)",
     re.IGNORECASE,
@@ -46,6 +53,7 @@ _NOT_HOST_SOURCES = re.compile(r"[ /\\]|_\d+$")
 
 def hosts_in(report: Report, known: Iterable[str]) -> set[str]:
     found = [*known, *_matches(report, _HOST_PLACES)]
+    found += [name for _, text in texts_in(report) for pattern in _HOSTS_IN_CODE for name in re.findall(pattern, text)]
     found += [text for field, text in texts_in(report) if field in ("hosts", "rank_hosts")]
     for route in report.inspection.routes if report.inspection else ():
         found += [route.source, route.target]

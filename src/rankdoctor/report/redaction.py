@@ -16,11 +16,19 @@ _Rule = tuple[str, str]
 
 _PART = r"""[^\s/\\:'"`,;()\[\]{}<>|=]"""
 _HEX = "[0-9a-fA-F]"
-_SECRET_WORD = r"(?i:token|secret|passw(?:or)?d|passphrase|(?:api|access|private|secret)[_-]?key|credentials?)"
+_SECRET_WORD = (
+    r"(?i:token|secret|passw(?:or)?d|passphrase|credentials?|signature(?==)|cookie|(?<![a-z])(?:pwd|auth|sig(?==\w{9}))"
+    r"|(?:api|access|private|secret|account|license|auth|wandb)[_-]?key)"
+)
 _FIRST: tuple[_Rule, ...] = (
     ("", rf"{HIDDEN}|rankdoctor causes [\w-]+"),
     ("", r"https://(?:(?:docs\.)?pytorch\.org|docs\.nvidia\.com|github\.com/(?:pytorch|NVIDIA))/[\w./#-]*"),
-    ("url", r"""(?<![\w+])(?!tcp:)[a-z][a-z0-9+]{1,15}://[^\s'"`]*[^\s'"`.,;)\]]"""),
+    ("", r"\b(?:pad|eos|bos|unk|sep|cls|mask)_token\b|No module named '[\w.]+'"),
+    ("", r"(?<=keys: )/(?:default_pg|torchelastic|worker|\d)[\w/]*(?:, /torchelastic/role_info/\d+)*(?![\w./-])"),
+    ("url", r"""(?i)(?<![\w+])(?!tcp://[^\s@]*(?!\S))[a-z][a-z0-9+]{1,15}://[^\s'"`]*[^\s'"`.,;)\]]"""),
+    ("id", r"""\barn:aws[\w-]*:[^\s'"]*[^\s'".,;)]"""),
+    ("secret", r"""\blogin\((?:key=|['"][^'"]*['"], ?)?['"](?P<it>[^'"]+)"""),
+    ("secret", r"""(?i)\bAuthorization['"]?: ?['"]?\w+ (?P<it>[\w.+/=-]+)"""),
     ("secret", r"-----BEGIN [A-Z ]*KEY.*"),
     ("secret", rf"""{_SECRET_WORD}['"]?\]? ?[=:] ?(?P<quote>['"])(?P<it>(?:(?!(?P=quote)).)+)"""),
     ("secret", rf"""(?:{_SECRET_WORD}(?:=|: )|--[\w-]{{0,20}}{_SECRET_WORD}['",]* ['"]?)(?P<it>[^\s'",)]+)"""),
@@ -31,11 +39,15 @@ _FIRST: tuple[_Rule, ...] = (
 _FOLDERS: tuple[_Rule, ...] = (
     ("folder", rf"(?<!{_PART})(?<![/\\>])(?P<it>(?:[A-Z]:|[/\\]*{_PART}+)(?:[/\\]+{_PART}+)*?)[/\\]+(?=\w+-packages)"),
     ("", rf"(?:site|dist)-packages(?:[/\\]+{_PART}+)*"),
+    ("folder", rf"(?<=/dev/shm/){_PART}+(?:/{_PART}+)*(?=/{_PART})"),  # where users stage their data
+    ("folder", rf"(?:\$\{{?[A-Z_]+\}}?/|(?<![\w:\\])\\\\+(?=\w\w))(?:{_PART}+[/\\]+)*{_PART}+(?=[/\\])"),
     (
         "",
-        rf"(?<![\w./>])(?:/(?:dev|proc|sys|etc|usr/(?:local/)?(?:lib|bin|cuda)\w*|lib|lib64|bin|pytorch)|\.\./torch)(?:/{_PART}+)*(?![\w-])",
+        rf"(?<![\w./>])(?:/(?:dev|proc|sys|etc|usr/(?:local/)?(?:lib|bin|cuda)\w*|lib|lib64|bin)"
+        rf"|(?:\.\.|/pytorch)/(?:torch|aten|c10|third_party))(?:/{_PART}+)*(?![\w-])",
     ),
     ("folder", r"""(?<=['"])(?:[A-Z]:\\|~?/)[^'"]*(?=[/\\][^'"/\\]+\.\w+['"])"""),
+    ("folder", r"""(?<=['"])(?:[A-Z]:\\|~?/)[^'"/\\ ]+[/\\][^'"]*(?=['"])"""),
     ("folder", rf"(?<![\w./\\>])(?:[A-Z]:\\+|(?:~\w*|\.\.?)?/)(?:{_PART}+[/\\]+)*{_PART}+(?=[/\\]+{_PART}+\.\w)"),
     ("folder", rf"(?<![\w./\\>])(?:[A-Z]:\\+|(?:~\w*|\.\.?)?/)(?:{_PART}+[/\\]+)+{_PART}*(?<!\.)"),
     (
@@ -49,6 +61,7 @@ _ADDRESSES: tuple[_Rule, ...] = (
     ("gpu", rf"\b(?:GPU|MIG)-{_HEX}{{8}}[\da-fA-F-]*"),
     ("id", rf"(?<![A-Za-z\d]){_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}"),
     ("", r"(?<![\d.])(?:127(?:\.\d{1,3}){3}|0\.0\.0\.0|(?:(?<=ersion )|(?<===))\d+(?:\.\d+){3})(?!\d)"),
+    ("", r"(?i:\b(?:cudnn|cublas|cusparse|cusolver|cufft|nvjitlink)\b|-cu1\d)[ :=-]+\d+(?:\.\d+){3}"),
     ("address", r"(?<![\d.])\d{1,3}(?:\.\d{1,3}){3}(?!\d|\.\d)"),
     ("mac", rf"(?<!\w)(?<!{_HEX}:){_HEX}{{2}}(?P<mark>[:-])(?:{_HEX}{{2}}(?P=mark)){{4}}{_HEX}{{2}}(?!\w|:{_HEX})"),
     ("", r"(?<![\w:])::(?:1|ffff:)?(?![\w:])"),
@@ -65,7 +78,9 @@ _LAST: tuple[_Rule, ...] = (
         "host",
         r"(?<![\w-])(?:ip(?:-\d{1,3}){4}|(?:[a-z\d]+-)*(?:node|host|compute|dgx|nid|gpu-|worker-)[a-z-]*\d[\w-]*)",
     ),
+    ("host", r"(?<![\w.-])(?!ranks?\[|params\[)[a-z][\w-]*\[\d+[,-]\d[\d,-]*\]"),  # SLURM's list
     ("host", r"(?<![\w-])(?=\d*[a-f])(?=[a-f]*\d)[a-f\d]{12}(?![\w-])"),  # a container
+    ("", r"(?<![\w+/-])(?:[A-Z][a-z]{2,}\d*){3,}(?![\w+/-])"),  # a class, such as Wav2Vec2ForPreTraining
     ("secret", rf"(?<![A-Za-z\d]){_HEX}{{32,}}"),
     ("secret", r"(?<![\w+/-])(?=[\w+/-]*\d[A-Za-z]+\d)(?=[\w+/-]*[a-z][A-Z])(?!_Z)[A-Za-z\d+/-]{24,}=*(?!\w)"),
 )
