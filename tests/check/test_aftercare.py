@@ -67,6 +67,19 @@ def test_a_job_is_restarted_only_after_a_check_has_passed(cause, waited, checked
     assert not again or (again.heal, again.selects_gpu) == (False, cause == "duplicate-gpu")
 
 
+@pytest.mark.parametrize(("stall_timeout_s", "restarts"), [(600, True), (20, False)])
+def test_a_slow_start_that_heal_itself_stopped_is_always_restarted(stall_timeout_s, restarts):
+    options = Options(heal=True, stall_timeout_s=stall_timeout_s)
+    assert bool(restart_options(Patient(Request(), "rank-stuck", True), PASSED, FAILED, options)) == restarts
+
+
+def test_only_a_wait_for_connections_can_be_stopped_by_the_probes():
+    launching = Track(1, 0, inside=Made(1, Call("broadcast")), phase="launching")
+    first_call = [replace(rank_past_its_calls(rank, 0, False), tracks={WORLD: launching}) for rank in (0, 1)]
+    assert outcome(*first_call).connecting
+    assert not outcome(rank_past_its_calls(0), rank_past_its_calls(1)).connecting
+
+
 def test_the_local_gpu_is_selected_only_once_the_script_starts_cuda(monkeypatch):
     queued, selected = [], []
     cuda = SimpleNamespace(_lazy_call=queued.append, set_device=selected.append, device_count=lambda: 4)

@@ -65,9 +65,12 @@ def test_ports_and_settings_are_read_and_other_variables_are_not(tmp_path):
 
 
 def review(odd_one, launched=True):
-    facts = [replace(node, name=f"node{number}") for number, node in enumerate([WELL, odd_one, WELL])]
+    facts = [
+        replace(node, name=f"node{number}", launched=(0, 1) * launched)
+        for number, node in enumerate([WELL, odd_one, WELL])
+    ]
     cards = [Card(one.name, one.name, (Interface("eth0", "10.0.0.1"),), own_name="10.0.0.1") for one in facts]
-    return Review(facts, cards, launched)
+    return Review(facts, cards)
 
 
 def test_equal_healthy_nodes_give_one_line_for_each_fact():
@@ -114,6 +117,12 @@ def test_the_node_that_differs_is_named(cause):
 
 def test_a_kernel_that_ran_outweighs_the_list_of_architectures():
     assert not review(ODD_NODES["gpu-arch-unsupported"], launched=True).findings
+
+
+def test_a_gpu_that_no_rank_used_has_not_passed():
+    mixed = replace(WELL, build=replace(BUILD, devices=(*BUILD.devices, Device("A100", 80))))
+    results = [item.result for item in review(mixed).items if (item.name, item.hosts) == ("architecture", ("node1",))]
+    assert results == ["not checked"]
 
 
 def test_errors_on_a_gpu_of_another_job_are_not_ours():

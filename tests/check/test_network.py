@@ -60,6 +60,15 @@ def test_the_one_faulty_node_among_many_is_named():
         assert finding.settings == {"NCCL_SOCKET_IFNAME": "eth0"}
 
 
+@pytest.mark.parametrize(("ways", "backend", "impassable"), [(1, "gloo", False), (2, "gloo", True), (1, "nccl", True)])
+def test_gloo_may_get_through_a_firewall_on_one_node(ways, backend, impassable):
+    cards = (node(0), node(1))
+    knocks = [
+        Knock(one, 1 - one, cards[1 - one].interfaces[0], "silent" if one < ways else "reached") for one in (0, 1)
+    ]
+    assert Network(Survey(cards, tuple(knocks))).is_impassable(backend, by_choice=True) == impassable
+
+
 def test_interfaces_with_different_names_get_no_common_setting():
     (finding,) = surveyed([node(0, "mgmt"), node(1, "mgmt", lan="ens5")])
     assert not finding.settings and "eth0 on node0, ens5 on node1" in finding.fix

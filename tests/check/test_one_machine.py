@@ -172,6 +172,13 @@ def test_heal_replaces_a_setting_that_the_script_makes_itself(start, tmp_path):
     assert job.stdout == "blocked: []\n"
 
 
+def test_heal_does_not_repeat_an_earlier_stage_of_the_command(start):
+    stage = f"{sys.executable} {HARNESS} healthy.uneven_inputs_with_join 2"
+    job = start([*RANKDOCTOR, "watch", "--heal", "--", "sh", "-c", f"{stage} && GLOO_SOCKET_IFNAME=ib7 {stage}"])
+    assert job.wait() == 1
+    assert job.stdout.count("result ") == 1 and "would repeat the command's earlier work" in job.stderr
+
+
 def test_heal_leaves_a_fault_of_the_script_alone(start):
     command = [sys.executable, HARNESS, "endings.raises", "2"]
     job = start([*RANKDOCTOR, "watch", "--heal", "--report-dir", "out", "--", *command])

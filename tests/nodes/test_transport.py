@@ -7,7 +7,7 @@ import pytest
 from live.launching import HARNESS
 from rigs import MINI_SLURM, needs_hosts, needs_slurm
 
-from nodes.commands import C10D, RANKDOCTOR, STATIC, one_rank_each, run, watch
+from nodes.commands import C10D, PYTHON, RANKDOCTOR, STATIC, one_rank_each, run, watch
 
 pytestmark = needs_hosts
 
@@ -55,6 +55,26 @@ def test_a_job_behind_a_firewall_is_stopped_with_the_probes_verdict(hosts):
     finding = hosts.common_finding()
     assert (finding["cause"], finding["confidence"]) == ("firewall", "certain")
     assert "init_process_group" in finding["locations"][0]["code"] and 0 not in hosts.codes
+
+
+SLOW_FIRST_CALL = """
+import os, subprocess, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+subprocess.run("nft add table inet late; nft add chain inet late in '{ type filter hook input priority 0; }'; "
+               "nft add rule inet late in tcp dport != 29500 tcp sport != 29500 drop; "
+               "(sleep 9; nft delete table inet late) &", shell=True)
+time.sleep(1)
+dist.all_reduce(torch.ones(1))
+print("result 2", flush=True)
+os._exit(0)
+"""
+
+
+def test_ranks_that_have_connected_are_not_stopped_because_new_connections_fail(hosts, tmp_path):
+    (tmp_path / "train.py").write_text(SLOW_FIRST_CALL)
+    variables = 'RANK=$HOST_INDEX WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 MASTER_ADDR="$MASTER_IP" MASTER_PORT=29500'
+    hosts.run(watch(f"env {variables} {PYTHON} train.py", "--stall-notice 1"))
+    assert hosts.codes == [0, 0] and "result 2" in hosts.log(0), hosts.logs
 
 
 def test_heal_completes_a_job_that_chose_a_bridge(hosts):

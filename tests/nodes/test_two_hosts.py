@@ -1,6 +1,5 @@
 """Jobs split over two hosts with their own names, addresses, process tables and report folders."""
 
-
 import pytest
 from live.launching import HARNESS
 from rigs import needs_hosts

@@ -8,7 +8,7 @@ from rankdoctor.model.logs import Hit, Logs
 CHECK_TRANSPORT = "NCCL_DEBUG=INFO rankdoctor run <your torchrun flags> <your script>"
 
 _VIRTUAL = re.compile(r"(?:docker|veth|virbr|br-|cni|flannel|cali|vmnet|ip6tnl|tunl?|usb|kube-|nodelocal)")
-_CONTAINER_NAME = re.compile(r"[0-9a-f]{12}")
+CONTAINER_NAME = re.compile(r"[0-9a-f]{12}")
 
 
 def is_loopback(address: str) -> bool:
@@ -33,7 +33,7 @@ def is_on_docker_bridge(address: str) -> bool:
 
 
 def has_container_names(logs: Logs) -> bool:
-    return any(_CONTAINER_NAME.fullmatch(host) for host in logs.hosts)
+    return any(CONTAINER_NAME.fullmatch(host) for host in logs.hosts)
 
 
 def is_gloo(hit: Hit) -> bool:

@@ -21,6 +21,7 @@ class Patient:
     cause: str
     was_only_waiting: bool
     """The ranks were ended during a wait, and none had failed."""
+    is_only_work: bool = True
 
 
 def patient_of(attempt: Attempt, outcome: Outcome, layout: Layout | None, options: Options) -> Patient | None:
@@ -51,7 +52,7 @@ def patient_of(attempt: Attempt, outcome: Outcome, layout: Layout | None, option
         share_gpu=options.share_gpu,
         wait_s=_WAIT_S,
     )
-    return Patient(request, first.cause, bool(outcome.wait))
+    return Patient(request, first.cause, bool(outcome.wait), attempt.is_only_work)
 
 
 def _local_rank(env: Mapping[str, str], index: int) -> int:
@@ -70,16 +71,21 @@ def examine(patient: Patient, tell: Callable[[str], None], on_tick: Callable[[],
 
 def restart_options(patient: Patient, checked: Report, failed: Report, options: Options) -> Options | None:
     """How `--heal` is to run the job again, or None if nothing was found that would help."""
-    cured = checked.findings[0] if checked.status == "failed" else None
+    cured = next((one for one in checked.findings[:1] if one.severity == "error"), None)
     selects_gpu = patient.cause == "duplicate-gpu"
-    if not checked.inspection or not checked.inspection.is_workable:
+    if not checked.inspection or not checked.inspection.is_workable or not patient.is_only_work:
         return None
-    if not (cured or selects_gpu or (patient.was_only_waiting and options.stall_timeout_s is None)):
+    cured = cured if cured and (cured.settings or cured.unset) else None
+    if not (cured or selects_gpu or (patient.was_only_waiting and options.start_timeout_s)):
         return None
     cure: dict[str, str | None] = {**cured.settings, **dict.fromkeys(cured.unset)} if cured else {}
     changes = [f"{name} unset" if value is None else f"{name}={value}" for name, value in cure.items()]
     changes += ["each rank's own GPU selected from the start"] * selects_gpu
-    how = f"with {' and '.join(changes)}" if changes else "unchanged: it was slow to start, and every test has passed"
+    how = (
+        f"with {' and '.join(changes)}"
+        if changes
+        else "unchanged: it was slow to start, and the collectives have passed"
+    )
     found = cured or failed.findings[0]
     evidence = (Quote("before the restart", None, found.summary), *found.evidence)
     note = replace(found, severity="note", summary=f"--heal restarted the job {how}", evidence=evidence)
@@ -91,7 +97,10 @@ def with_check(failed: Report, checked: Report) -> Report:
     report = replace(failed, inspection=checked.inspection, gaps=(*failed.gaps, *checked.gaps))
     if checked.status == "ok":
         return replace(report, gaps=("a check of the transport on the same ranks passed afterwards", *report.gaps))
-    if not has_error(checked.findings) or checked.findings[0].confidence == "possible":
+    if not checked.inspection or not checked.inspection.rank_hosts:
+        return replace(failed, gaps=("the transport was not tested, since not every node took part", *failed.gaps))
+    is_guess = has_error(checked.findings) and checked.findings[0].confidence == "possible"
+    if not has_error(checked.findings) or (is_guess and not checked.inspection.is_workable):
         return replace(report, findings=(*failed.findings, *checked.findings))
     found: Finding = replace(checked.findings[0], locations=failed.findings[0].locations)
     notes = [one for one in failed.findings if one.severity == "note"]

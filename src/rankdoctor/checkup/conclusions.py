@@ -54,6 +54,8 @@ def cured(trial: Trial, knobs: Sequence[Knob], node: int, known: Finding | None)
     finding = known or Finding(
         knobs[-1].cause, "error", "likely", symptom(trial), "", evidence=quotes_of(trial.failures)
     )
+    if knobs[-1].cure and not known:
+        finding = replace(finding, confidence="possible")
     changes = changes_on(node, knobs)
     settings = {name: value for name, value in changes.items() if value is not None}
     unset = tuple(name for name, value in changes.items() if value is None)
@@ -62,8 +64,16 @@ def cured(trial: Trial, knobs: Sequence[Knob], node: int, known: Finding | None)
     if costs := [knob.cost for knob in knobs if knob.cost]:
         fix += f" The cost: {'; '.join(costs)}."
     if costs or finding.cause == "hostname-resolution":
-        fix += f" The real cure: {' '.join(catalogue()[finding.cause].cure.split())}"
+        cure = knobs[-1].cure if knobs[-1].cure and not known else catalogue()[finding.cause].cure
+        fix += f" The real cure: {' '.join(cure.split())}"
     return replace(finding, summary=f"{finding.summary}; {passes}", fix=fix, settings=settings, unset=unset)
+
+
+def by_chance(trial: Trial, hosts: Mapping[int, str]) -> Finding:
+    """It passed when it was repeated. What looked like a hang may have been a cold start."""
+    finding = uncured(trial, None, False, hosts)
+    summary = f"{finding.summary}, but it passed when tried again"
+    return replace(finding, summary=summary, severity="warning" if trial.failures[0].kind == "hang" else "error")
 
 
 def uncured(trial: Trial, known: Finding | None, gloo_works: bool, hosts: Mapping[int, str]) -> Finding:

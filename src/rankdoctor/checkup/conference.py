@@ -1,6 +1,7 @@
 """The nodes of a check meet through a c10d store at the master's port, as a job's do, and take each step together."""
 
 import contextlib
+import itertools
 import os
 import socket
 import time
@@ -26,6 +27,8 @@ _RETRY_S = 0.3
 _LAST_CALL_S = 5.0
 """For further nodes of an elastic job, once the fewest have arrived."""
 _LEAVING_S = 5.0
+_BEAT_S = 1.0
+_SILENCE_S = 15.0
 _MOST_NODES = 4096
 
 
@@ -46,12 +49,12 @@ class _Hello:
 
 class Conference:
     def __init__(self, layout: Layout | None, folder: str, wait_s: float, beat: Callable[[], None]) -> None:
-        """`beat` is called during every wait, to show that this node has not hung."""
         self.number, self.size = 0, 1
         self.findings: tuple[Finding, ...] = ()
         """Faults in the nodes' flags that did not keep them from meeting."""
         self.store: Any = None
-        self._layout, self._folder, self._wait_s, self._beat = layout, folder, wait_s, beat
+        self._layout, self._folder, self._wait_s, self._tell_caller = layout, folder, wait_s, beat
+        self._beat_due, self._leader = 0.0, 0
         self._hosts: list[str] = []
         self._server: Forked | None = None
         self._round = 0
@@ -67,7 +70,7 @@ class Conference:
             try:
                 self.store = self.open_store("")
                 self.store.set(f"hello/{self.store.add('arrivals', 1)}", encode(own))
-                roster = self._call_the_roll(layout, job_size) if layout.hosts_store else self._await("roster")
+                roster = self._call_the_roll(layout, job_size) if layout.hosts_store else self._await_roster()
                 break
             except Unreachable as error:
                 reason = str(error)
@@ -78,21 +81,29 @@ class Conference:
             raise Adjourned(diagnose(Evidence(wiring=Wiring(contact=contact_of(layout, reason, self._wait_s)))))
         self._take_seat(own, decode(roster, list[_Hello]) or [], job_size)
 
-    def gather(self, value: _T, kind: Any, within_s: float = 0.0) -> list[_T]:
-        """Every node's value, in their order. The others may take `within_s` longer than usual to give theirs."""
+    def beat(self) -> None:
+        """Show the caller and the other nodes that this node has not hung. To be called during every wait."""
+        self._tell_caller()
+        if self.size > 1 and time.monotonic() > self._beat_due:
+            self._beat_due = time.monotonic() + _BEAT_S
+            self.store.add(f"beat/{self.number}", 1)
+
+    def gather(self, value: _T, kind: Any) -> list[_T]:
+        """Every node's value, in their order."""
         if self.size == 1:
             return [value]
         self._round += 1
-        keys, values = [f"{self._round}/{number}" for number in range(self.size)], None
-        listing, one = list[kind | None], kind
+        keys, whole = [f"{self._round}/{number}" for number in range(self.size)], f"{self._round}/all"
         with self.minding_the_store():
             self.store.set(keys[self.number], encode(value))
             if self._server:
-                any(self.store.check(keys) for _ in self._polling(self._wait_s + within_s))
-                came = keys if self.store.check(keys) else [key for key in keys if self.store.check([key])]
+                came = [
+                    key for _, key in itertools.takewhile(lambda one: self._arrives(one[1], one[0]), enumerate(keys))
+                ]
+                came += [key for key in keys[len(came) :] if self.store.check([key])]
                 found = dict(zip(came, self.store.multi_get(came), strict=True))
-                self.store.set(f"{self._round}/all", encode([decode(found.get(key, b""), one) for key in keys]))
-            values = decode(self._await(f"{self._round}/all", within_s), listing)
+                self.store.set(whole, encode([decode(found.get(key, b""), kind) for key in keys]))
+            values = decode(self.store.get(whole), list[kind | None]) if self._arrives(whole, self._leader) else None
         if values is None or len(values) != self.size:
             raise Adjourned(gap="the node that hosts the store stopped answering")
         if absent := [host for host, one in zip(self._hosts, values, strict=True) if one is None]:
@@ -129,13 +140,22 @@ class Conference:
         deadline = time.monotonic() + seconds
         yield
         while time.monotonic() < deadline:
-            self._beat()
+            self.beat()
             time.sleep(pause_s)
             yield
 
-    def _await(self, key: str, within_s: float = 0.0) -> bytes:
-        is_set = any(self.store.check([key]) for _ in self._polling(self._wait_s + within_s + _LEAVING_S))
-        return bytes(self.store.get(key)) if is_set else b""
+    def _arrives(self, key: str, writer: int) -> bool:
+        """Wait for a key for as long as the node that is to write it shows signs of life."""
+        beats = -1
+        while not self.store.check([key]):
+            if beats == (beats := self.store.add(f"beat/{writer}", 0)):
+                return False
+            any(self.store.check([key]) for _ in self._polling(_SILENCE_S))
+        return True
+
+    def _await_roster(self) -> bytes:
+        is_set = any(self.store.check(["roster"]) for _ in self._polling(self._wait_s + _LEAVING_S))
+        return bytes(self.store.get("roster")) if is_set else b""
 
     def _host_store(self, layout: Layout) -> None:
         """In a process of its own: this one must have no threads, since it forks the ranks."""
@@ -183,3 +203,4 @@ class Conference:
             gap = "not every node came" if own in hellos else "the master did not count this node in"
             raise Adjourned(self.findings, gap)
         self.number, self.size, self._hosts = hellos.index(own), len(hellos), [one.layout.host for one in hellos]
+        self._leader = next((number for number, one in enumerate(hellos) if one.layout.hosts_store), 0)

@@ -21,7 +21,7 @@ from rankdoctor.model.inspection import Inspection, Item
 from rankdoctor.model.network import BACKEND_NAMES, Card, Knock, Survey
 from rankdoctor.model.report import Finding, Report, Status
 from rankdoctor.model.text import count_of, name_hosts, name_ranks
-from rankdoctor.model.trials import CONNECT, START, Trial
+from rankdoctor.model.trials import CONNECT, FIRST_CALL, START, Trial
 from rankdoctor.probes import nvml, torch_device
 from rankdoctor.probes.forked import ask
 from rankdoctor.probes.host import read_host
@@ -45,12 +45,12 @@ def examine(request: Request, folder: str, tell: Callable[[str], None], beat: Ca
         if request.layout:
             tell(f"meeting the other nodes at {request.layout.master}:{request.layout.port}")
         conference.join(tuple(place.rank for place in request.places if place.rank is not None), request.size)
-        return _Examination(request, conference, facts, folder, tell, beat).report()
+        return _Examination(request, conference, facts, folder, tell).report()
     except Adjourned as stop:
-        review = Review([facts], [own_card({}, (), "", False)], launched=False)
+        review = Review([facts], [own_card({}, (), "", False)])
         items = (
             *review.items,
-            *(Item(name, "not checked", "the nodes did not meet") for name in ("network", "collectives")),
+            *(Item(name, "not checked", stop.gap or "the nodes did not meet") for name in ("network", "collectives")),
         )
         findings = [*(replace(finding, severity="error") for finding in stop.findings), *review.findings]
         return _report(findings, [stop.gap] if stop.gap else [], Inspection(items), is_finished=False)
@@ -92,7 +92,6 @@ class _Examination:
         own: Facts,
         folder: str,
         tell: Callable[[str], None],
-        beat: Callable[[], None],
     ) -> None:
         self._request, self._conference, self._tell = request, conference, tell
         facts = conference.gather(own, Facts)
@@ -102,19 +101,22 @@ class _Examination:
         self._network = Network(self._survey)
         places = conference.gather(self._own_places(own), tuple[Place, ...])
         self._roster = roster = Roster(conference.number, facts, self._survey.cards, places, request.share_gpu)
-        self._trials = Trials(conference, roster.places[conference.number], request.share_gpu, folder, beat)
+        self._trials = Trials(conference, roster.places[conference.number], request.share_gpu, folder)
 
     def report(self) -> Report:
         roster, backend = self._roster, self._backend
         surveyed = next(self._network.findings(backend), None)
-        obstacle = next(self._lacking_gpus(), None) or (surveyed if self._network.is_cut else None)
+        is_impassable = self._network.is_impassable(backend, by_choice=False)
+        obstacle = next(self._lacking_gpus(), None) or (surveyed if is_impassable else None)
         findings, gaps, first, measured = [obstacle] if obstacle else [], tuple[str, ...](), None, None
         setup = self._setup(is_doomed=surveyed is not None)
         if obstacle is None:
             self._tell(f"testing {BACKEND_NAMES[backend]} on {count_of(len(roster.ranks), 'rank')}")
             (first,) = self._trials.run([roster.ranks], setup)
             measured = first
-        if first and not first.passed:
+        if first and surveyed and self._network.is_cut:  # in one direction, which Gloo may or may not use
+            findings = [replace(surveyed, severity="warning" if first.passed else "error")]
+        elif first and not first.passed:
             self._tell(f"  {conclusions.symptom(first)}")
             interfaces = [self._network.working_interface(card) for card in self._survey.cards]
             investigation = Investigation(self._trials, roster, self._setup(is_doomed=False), first, self._tell)
@@ -122,8 +124,7 @@ class _Examination:
             findings, gaps, measured = [solution.finding], solution.gaps, solution.passing or first
         if backend == "nccl" and not self._network.is_cut:
             findings += map(_as_side_issue, self._network.findings("gloo"))
-        launched = first is not None and setup.on_gpu and all(one.step != START for one in first.results)
-        review = Review(roster.facts, self._survey.cards, launched)
+        review = Review(self._with_launches(first if setup.on_gpu else None), self._survey.cards)
         findings += [one for one in review.findings if all(one.cause != other.cause for other in findings)]
         links = (
             speeds.links(measured, setup.large_bytes, roster.machine_of, "Gloo/TCP" * (backend == "gloo"))
@@ -141,7 +142,17 @@ class _Examination:
             tuple(roster.hosts[rank] for rank in roster.ranks),
             is_workable=measured is not None and measured.passed,
         )
-        return _report([*findings, *self._conference.findings], gaps, inspection, is_finished=True)
+        return _report([*findings, *self._conference.findings], gaps, inspection, is_finished=not first or first.passed)
+
+    def _with_launches(self, trial: Trial | None) -> list[Facts]:
+        launched = {one.rank for one in trial.results if one.step != START} if trial else set()
+        return [
+            replace(
+                node,
+                launched=tuple(sorted({self._trials.gpu_of(one) for rank, one in places.items() if rank in launched})),
+            )
+            for node, places in zip(self._roster.facts, self._roster.places, strict=True)
+        ]
 
     def _survey_network(self, own: Facts) -> Survey:
         layout, conference = self._request.layout, self._conference
@@ -151,7 +162,7 @@ class _Examination:
         )
         if conference.size == 1:
             return Survey((card,), ())
-        self._tell(f"trying the interfaces of {count_of(conference.size, 'node')}")
+        self._tell("trying the interfaces between the nodes")
         listener = Listener(card)
         try:
             cards = conference.gather(listener.card, Card)
@@ -190,6 +201,8 @@ class _Examination:
         """A failure that the network probes have foretold need not be waited for so long."""
         step_s, on_gpu = self._request.step_s, self._backend == "nccl"
         deadlines = {START: _START_STEPS * step_s, CONNECT: step_s * (1 if is_doomed else _CONNECT_STEPS)}
+        if on_gpu and len(self._roster.machines) > 1:  # NCCL makes most of its connections in the first call
+            deadlines[FIRST_CALL] = 2 * step_s
         large_bytes = torch_device.LARGE_BYTES if on_gpu and not self._request.share_gpu else GLOO_BYTES
         return Setup(self._backend, on_gpu, large_bytes, {}, step_s, deadlines)
 
@@ -215,7 +228,7 @@ class _Examination:
         else:
             yield Item(name, "passed", f"{_COLLECTIVES} gave the right values on {ranks} ranks")
         if measured and measured is not first:
-            yield Item(name, "passed", "with the settings below, under which the speeds were measured")
+            yield Item(name, "passed", "in the end, as described below; the speeds were measured then")
         if self._backend == "gloo":
             yield Item("NCCL", "not checked", "--backend is gloo" if self._request.backend else "torch sees no GPU")
         elif self._request.share_gpu:
@@ -237,10 +250,8 @@ def _why_no_nccl(node: Facts, rank: int) -> Finding:
     elif not node.build.nccl:
         cause, summary = "library-missing", f"torch {node.build.torch} on {node.name} was built without NCCL"
     else:
-        cause, summary = (
-            "no-gpu-visible",
-            f"torch sees no GPU on {node.name}: {error.splitlines()[0] if error else 'none is listed'}",
-        )
+        reason = error.partition("\n")[0] or "none is listed"
+        cause, summary = "no-gpu-visible", f"torch sees no GPU on {node.name}: {reason}"
     return Finding(cause, "error", "likely", summary, catalogue()[cause].advice)
 
 

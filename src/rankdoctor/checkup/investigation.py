@@ -37,6 +37,7 @@ class Investigation:
         self._budget_s = max(_BUDGET_S, _BUDGET_STEPS * setup.step_s)
         self._round_s = trials.elapsed_s
         """What the next round is expected to take, if it fails."""
+        self._patient_setup = setup
         self._passing: dict[tuple[Knob, ...], Trial] = {}
         self._gaps: list[str] = []
 
@@ -50,11 +51,13 @@ class Investigation:
             return Solution(replace(finding, ranks=alike, hosts=roster.hosts_of(alike)))
         knobs = available(self._setup.backend, roster.facts, interfaces, roster.gpus_together)
         cure = find_cure(knobs, _hinted(knobs, failure, known), self._passes)
-        if not known and (again := self._repeat()) and again.passed:
-            finding = conclusions.uncured(failure, None, False, roster.hosts)
-            return Solution(replace(finding, summary=f"{finding.summary}, but it passed when tried again"))
+        again = None if known else self._repeat()
+        if again and again.passed:
+            return Solution(conclusions.by_chance(failure, roster.hosts), again if first.kind == "hang" else None)
         if cure:
             finding = conclusions.cured(failure, cure, roster.number, known)
+            if not known and (again is None or self._was_near_deadline(self._passing[cure])):
+                finding = replace(finding, confidence="possible")
         else:
             finding = conclusions.uncured(failure, known, self._gloo_works(interfaces), roster.hosts)
         if bisects and not surveyed and not _is_users_setting(cure):
@@ -63,8 +66,9 @@ class Investigation:
 
     def _run(self, what: str, groups: Sequence[Sequence[int]], setup: Setup) -> list[Trial]:
         began_s = self._trials.elapsed_s
-        if began_s + self._round_s > self._budget_s and self._trials.rounds > 1:
-            self._gaps.append(f"the search ran out of time before trying {what}; a higher --timeout gives it more")
+        longer_s = setup.deadline_s(step := self._failure.failures[0].step) - self._setup.deadline_s(step)
+        if began_s + self._round_s + longer_s > self._budget_s and self._trials.rounds > 1:
+            self._gaps.append(f"the search ran out of time before trying {what}")
             raise OutOfTime
         self._tell(f"trying {what}")
         trials = self._trials.run(groups, setup)
@@ -89,10 +93,16 @@ class Investigation:
             self._setup = replace(setup, deadlines={**setup.deadlines, first.step: deadline_s})
             self._round_s = round_s + deadline_s * (first.kind == "hang")
 
+    def _was_near_deadline(self, passing: Trial) -> bool:
+        """Then the step that seemed to hang may only have been a little slower."""
+        first = self._failure.failures[0]
+        slowest_s = max(one.durations.get(first.step, 0.0) for one in passing.results)
+        return first.kind == "hang" and slowest_s > self._patient_setup.deadline_s(first.step) / 2
+
     def _repeat(self) -> Trial | None:
         """A failure that was a matter of chance would make any setting look like a cure."""
         with contextlib.suppress(OutOfTime):
-            return self._run("again with nothing changed", [self._roster.ranks], self._setup)[0]
+            return self._run("again with nothing changed", [self._roster.ranks], self._patient_setup)[0]
         return None
 
     def _gloo_works(self, interfaces: Sequence[str]) -> bool:
@@ -121,7 +131,7 @@ def _hinted(knobs: Sequence[Knob], failure: Trial, known: Finding | None) -> lis
         causes = {"hostname-resolution": "wrong-interface", "memlock-limit": "ib-config", "ib-link-error": "ib-config"}
         fitting = [knob for knob in knobs if knob.cause == causes.get(known.cause, known.cause)]
         return sorted(fitting, key=lambda knob: not knob.avoids)
-    used = {kind for one in failure.results for kind in one.transports.values()} or {"P2P"}
+    used = {kind for one in failure.results for kind in one.transports.values()}
     return [knob for knob in knobs if knob.avoids and any(kind.startswith(knob.avoids) for kind in used)]
 
 

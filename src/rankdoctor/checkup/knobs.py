@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from rankdoctor.checkup.review import ENOUGH_SHM
 from rankdoctor.model.facts import Facts
 from rankdoctor.model.network import INTERFACE_VARIABLES
 from rankdoctor.model.trials import Changes
@@ -35,6 +36,8 @@ class Knob:
     """To try in its place, each cheaper than the one before."""
     avoids: str = field(compare=False, default="")
     """The transport that it takes out of use."""
+    cure: str = field(compare=False, default="")
+    """For a setting that only hints at its cause, in place of that cause's own cure."""
 
 
 def changes_on(node: int, knobs: Sequence[Knob]) -> dict[str, str | None]:
@@ -74,7 +77,8 @@ def _switches(facts: Sequence[Facts], gpus_together: int) -> Iterator[Knob]:
         return Knob(setting, cause, ({name: value},) * len(facts), cost, milder, avoids)
 
     if gpus_together > 1:
-        yield switch("NCCL_CUMEM_HOST_ENABLE=0", "p2p-broken", "NCCL then keeps its host buffers in /dev/shm")
+        host = switch("NCCL_CUMEM_HOST_ENABLE=0", "p2p-broken", "NCCL then keeps its host buffers in /dev/shm")
+        yield replace(host, cure="Make NUMA work in the container (`--cap-add SYS_NICE`) or virtual machine.")
     if gpus_together > 2:
         yield switch("NCCL_NVLS_ENABLE=0", "nvls-failure", "large all_reduces lose some bandwidth")
     if gpus_together > 1:
@@ -84,11 +88,15 @@ def _switches(facts: Sequence[Facts], gpus_together: int) -> Iterator[Knob]:
             switch("NCCL_P2P_LEVEL=PXB", "p2p-broken", "GPUs on different PCIe switches then go through host memory"),
         )
         yield switch("NCCL_P2P_DISABLE=1", "p2p-broken", _THROUGH_HOST, "P2P", levels)
-        yield switch("NCCL_SHM_DISABLE=1", "shm-too-small", "GPUs without P2P then talk over the network", "SHM")
+        shm = switch("NCCL_SHM_DISABLE=1", "shm-too-small", "GPUs without P2P then talk over the network", "SHM")
+        is_small = any((node.host.shm_free_bytes or 0) < ENOUGH_SHM for node in facts)
+        shared = "Make sure that all ranks of a machine see the same /dev/shm, as with `--ipc host`."
+        yield shm if is_small else replace(shm, cause="p2p-broken", cure=shared)
     if any(node.host.rdma_ports for node in facts):
         copied = switch("NCCL_NET_GDR_LEVEL=LOC", "ib-config", "RDMA then passes through host memory")
         yield switch("NCCL_IB_DISABLE=1", "ib-config", _OVER_TCP, "NET/IB", (copied,))
-    yield switch("NCCL_NET=Socket", "library-missing", _OVER_TCP)
+    plugin = "Repair or remove the network plugin that NCCL_DEBUG=INFO shows."
+    yield replace(switch("NCCL_NET=Socket", "library-missing", _OVER_TCP), cure=plugin)
 
 
 def _changes_something(knob: Knob, facts: Sequence[Facts]) -> bool:

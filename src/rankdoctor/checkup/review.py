@@ -16,7 +16,7 @@ from rankdoctor.model.text import count_of, name_hosts
 from rankdoctor.probes.nvml import NO_ANSWER
 
 _MIB = 1 << 20
-_ENOUGH_SHM = 256 * _MIB
+ENOUGH_SHM = 256 * _MIB
 _ENOUGH_MEMLOCK = 1024 * _MIB
 
 
@@ -29,11 +29,10 @@ class _Seen:
 
 
 class Review:
-    def __init__(self, facts: Sequence[Facts], cards: Sequence[Card], launched: bool) -> None:
-        """`launched`: every rank's GPU has run a kernel."""
+    def __init__(self, facts: Sequence[Facts], cards: Sequence[Card]) -> None:
         self.items: list[Item] = []
         self.findings: list[Finding] = []
-        self._facts, self._launched = facts, launched
+        self._facts = facts
         self._spans_machines = len({card.network for card in cards}) > 1
         by_name = {card.host: card for card in cards}
         self._each("versions", self._versions)
@@ -86,15 +85,15 @@ class Review:
         build = node.build
         if not build.devices:
             return _Seen("not checked", "torch sees no GPU")
-        capabilities = sorted({device.capability for device in build.devices})
-        names = ", ".join(f"sm_{one}" for one in capabilities)
-        if self._launched:
-            return _Seen("passed", f"{names} ran torch's kernels")
-        if build.cuda and not all(is_built_for(one, build.architectures) for one in capabilities):
-            return _Seen(
-                "warning", f"{names}, but torch is built for {' '.join(build.architectures)}", "gpu-arch-unsupported"
-            )
-        return _Seen("not checked", f"torch is built for {names}, but no kernel was seen to run on every GPU")
+        ran = {device.capability for index, device in enumerate(build.devices) if index in node.launched}
+        others = {device.capability for device in build.devices} - ran
+        lacking = {one for one in others if build.cuda and not is_built_for(one, build.architectures)}
+        if lacking:
+            detail = f"{_named(lacking)}, but torch is built for {' '.join(build.architectures)}"
+            return _Seen("warning", detail, "gpu-arch-unsupported")
+        if others:
+            return _Seen("not checked", f"torch is built for {_named(others)}, but no kernel was run on it")
+        return _Seen("passed", f"{_named(ran)} ran torch's kernels")
 
     def _variables(self, node: Facts) -> _Seen:
         settings = node.host.settings
@@ -143,6 +142,10 @@ def is_built_for(capability: int, architectures: Sequence[str]) -> bool:
         if int(number) == capability or (int(number) < capability and is_forward):
             return True
     return False
+
+
+def _named(capabilities: set[int]) -> str:
+    return ", ".join(f"sm_{one}" for one in sorted(capabilities))
 
 
 def _active_ports(node: Facts) -> int:
@@ -206,7 +209,7 @@ def _shm(node: Facts) -> _Seen:
     free = node.host.shm_free_bytes
     if free is None:
         return _Seen("not checked", "it is not there")
-    if free < _ENOUGH_SHM:
+    if free < ENOUGH_SHM:
         return _Seen("warning", f"{free // _MIB} MiB free, which NCCL or DataLoader workers may fill", "shm-too-small")
     return _Seen("passed", f"at least {1 << (free // _MIB).bit_length() - 1:,} MiB free")
 

@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -97,14 +97,13 @@ class Trials:
         places: Mapping[int, Place],
         share_gpu: bool,
         folder: str,
-        beat: Callable[[], None],
     ) -> None:
         """`places` are those of this node's ranks."""
         self.rounds = 0
         self.elapsed_s = 0.0
         """Since the first round began. The same on every node, so that all make the same decisions."""
         self._conference, self._places, self._share_gpu = conference, places, share_gpu
-        self._folder, self._beat = folder, beat
+        self._folder = folder
         self._began = time.monotonic()
 
     def run(self, groups: Sequence[Sequence[int]], setup: Setup) -> list[Trial]:
@@ -121,12 +120,15 @@ class Trials:
                 self._follow(workers, setup)
             results = [worker.account(groups[worker.group]) for worker in workers]
             own = _Account(results, time.monotonic() - self._began)
-            accounts = self._conference.gather(own, _Account, sum(setup.deadlines.values()))
+            accounts = self._conference.gather(own, _Account)
         finally:
             _end(workers)
         self.elapsed_s = max(account.elapsed_s for account in accounts)
         by_rank = {result.rank: result for account in accounts for result in account.results}
         return [Trial(tuple(by_rank.get(rank, Result(rank, "crash", START)) for rank in group)) for group in groups]
+
+    def gpu_of(self, place: Place) -> int:
+        return 0 if self._share_gpu else place.local_rank
 
     def _start(self, rank: int, number: int, group: Sequence[int], setup: Setup) -> _Worker:
         place, log = self._places[rank], Path(self._folder, f"{self.rounds}-{rank}.log")
@@ -135,7 +137,7 @@ class Trials:
         variables = {**place.variables, **logging, **setup.changes}
         if self._share_gpu:
             variables["NCCL_HOSTID"] = f"rankdoctor-{rank}"
-        gpu = place.local_rank * (not self._share_gpu) if setup.on_gpu else None
+        gpu = self.gpu_of(place) if setup.on_gpu else None
         store = functools.partial(self._conference.open_store, f"{self.rounds}-{number}")
         task = Task(setup.backend, group.index(rank), len(group), gpu, setup.large_bytes, variables, store)
         return _Worker(rank, number, Forked(functools.partial(work, task)), log)
@@ -143,7 +145,7 @@ class Trials:
     def _follow(self, workers: list[_Worker], setup: Setup) -> None:
         failed_at: dict[int, float] = {}
         while running := [worker for worker in workers if worker.result is None]:
-            self._beat()
+            self._conference.beat()
             ready, now = wait([worker.process.pipe for worker in running], _TICK_S), time.monotonic()
             starting = {worker.group for worker in running if worker.step == START}
             for worker in running:

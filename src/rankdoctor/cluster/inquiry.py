@@ -7,7 +7,7 @@ from rankdoctor.cluster import messages
 from rankdoctor.cluster.messages import Board, Digest, encode
 from rankdoctor.diagnose.network import Network, partners
 from rankdoctor.model.network import Card, Survey
-from rankdoctor.model.report import Finding, Quote, has_error
+from rankdoctor.model.report import Finding, Quote
 from rankdoctor.watcher.outcome import Outcome
 
 _ANSWER_S = 6.0
@@ -22,7 +22,7 @@ class Inquiry:
         self._since_s = clock_s
         self._cards: dict[str, Card] | None = None
         self._finding: Finding | None = None
-        self._is_cut = self._has_passed = False
+        self._is_cut = self._is_impassable = self._has_passed = False
         self._proof: Outcome | None = None
 
     def advance(self, digests: Mapping[str, Digest], board: Board, clock_s: float) -> dict[str, bytes]:
@@ -49,12 +49,15 @@ class Inquiry:
         if not knocks or not (choices := next(iter(cards.values())).choices):
             return
         network = Network(Survey(tuple(cards.values()), tuple(knocks)))
-        side_issues = (one for one in network.findings("gloo") if one.confidence == "certain")
-        self._finding = next(network.findings(choices[0].backend), None) or next(side_issues, None)
+        # Beside NCCL, Gloo's choice matters only if ranks are seen to act on it.
+        uses_gloo = any(one.backend == "gloo" and one.in_use for card in cards.values() for one in card.choices)
+        for backend in [choices[0].backend, *["gloo"] * uses_gloo]:
+            self._finding = self._finding or next(network.findings(backend), None)
+            self._is_impassable |= network.is_impassable(backend, by_choice=True)
         self._is_cut, self._has_passed = network.is_cut, self._finding is None
 
     def applied(self, outcome: Outcome) -> Outcome:
-        """In set-up, a live peer that cannot be reached is proof. Later, connections that exist may still work."""
+        """While ranks connect, a live peer that cannot be reached is proof. Connections that exist may still work."""
         if self._proof or not outcome.transport or not outcome.findings:
             return self._proof or outcome
         first, *others = outcome.findings
@@ -62,11 +65,10 @@ class Inquiry:
             noted = replace(first, evidence=(*first.evidence, _PASSED)) if self._has_passed else first
             return replace(outcome, findings=(noted, *others))
         found = replace(self._finding, locations=first.locations, knock_on_errors=first.knock_on_errors)
-        if outcome.transport == "later":
-            return replace(
-                outcome, findings=(*outcome.findings, replace(found, severity="warning", confidence="possible"))
-            )
-        if not (self._is_cut or found.confidence == "certain" or has_error(outcome.findings)):
-            return replace(outcome, findings=(replace(found, severity="warning"),), wait=outcome.wait + 1)
-        self._proof = Outcome((found,), outcome.gaps, stop=True, transport="" if self._is_cut else "at-start")
-        return self._proof
+        if not outcome.wait or (outcome.connecting and self._is_impassable):
+            self._proof = Outcome((found,), outcome.gaps, stop=True, transport="" if self._is_cut else "at-start")
+            return self._proof
+        if outcome.connecting:
+            suspect = replace(found, severity=first.severity, confidence="likely")
+            return replace(outcome, findings=(suspect,), wait=outcome.wait + 1)
+        return replace(outcome, findings=(first, *others, replace(found, severity="warning", confidence="possible")))

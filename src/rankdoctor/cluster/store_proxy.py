@@ -18,6 +18,7 @@ from typing import Any
 
 LINK_NAME = "link"
 LARGEST_VALUE = 8 << 20
+REASONS = {errno.ECONNREFUSED: "refused", errno.EHOSTUNREACH: "no-route", errno.ENETUNREACH: "no-route"}
 _TIMEOUT_S = 10
 _CONNECT_S = 3
 _HANDSHAKE_S = 15
@@ -40,8 +41,7 @@ def connect(host: str, port: int, prefix: str) -> Any:
     except (socket.gaierror, UnicodeError) as error:
         raise Unreachable("unresolved") from error
     except OSError as error:
-        reasons = {errno.ECONNREFUSED: "refused", errno.EHOSTUNREACH: "no-route", errno.ENETUNREACH: "no-route"}
-        raise Unreachable(reasons.get(error.errno or 0, "silent")) from error
+        raise Unreachable(REASONS.get(error.errno or 0, "silent")) from error
     try:
         client = TCPStore(host, port, timeout=timedelta(seconds=_HANDSHAKE_S), wait_for_workers=False)
     except Exception as error:

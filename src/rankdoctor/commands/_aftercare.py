@@ -35,7 +35,10 @@ def look_after(patient: Patient, failed: Report, options: Options) -> Options | 
     speaker.write(report)
     speaker.show(report)
     if options.heal:
-        speaker.say("--heal found no setting that helps, so the job was not restarted")
+        why = (
+            "it found no setting that helps" if patient.is_only_work else "that would repeat the command's earlier work"
+        )
+        speaker.say(f"--heal did not restart the job: {why}")
     return None
 
 

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from rankdoctor.causes._network import is_loopback, is_on_docker_bridge
+from rankdoctor.causes._network import CONTAINER_NAME, is_loopback, is_on_docker_bridge
 from rankdoctor.diagnose.catalogue import catalogue
 from rankdoctor.model.network import BACKEND_NAMES, INTERFACE_VARIABLES, Card, Choice, Knock, Survey
 from rankdoctor.model.report import Confidence, Finding, Quote
@@ -48,6 +48,20 @@ class Network:
     def is_cut(self) -> bool:
         """Some node reached no address of another, so that no setting can help."""
         return bool(self._dead)
+
+    def is_impassable(self, backend: str, by_choice: bool) -> bool:
+        """The backend cannot connect its ranks. NCCL connects in both directions, and Gloo in only one of them.
+
+        `by_choice`: also count an address on which ranks listen and that was not reached.
+        """
+
+        def is_blocked(pair: tuple[int, int]) -> bool:
+            used = [one.interface for one in self._cards[pair[1]].choices if one.backend == backend and one.in_use]
+            reached = [knock.interface for knock in self._pairs[pair] if knock.result == "reached"]
+            return not reached or (by_choice and any(one not in reached for one in used))
+
+        blocked = set(filter(is_blocked, self._pairs))
+        return any(backend == "nccl" or (target, source) in blocked for source, target in blocked)
 
     def findings(self, backend: str) -> Iterator[Finding]:
         if self._dead:
@@ -125,7 +139,7 @@ class Network:
             knocks = self._pairs[pair]
             is_twin = all(knock.result == "own-address" for knock in knocks)
             is_published = target.hosts_store and source.master not in target.addresses
-            is_container = bool(target.container or re.fullmatch("[0-9a-f]{12}", target.host))
+            is_container = bool(target.container or CONTAINER_NAME.fullmatch(target.host))
             is_bridged = all(is_on_docker_bridge(knock.interface.address) for knock in knocks)
             is_private = all(re.match(r"172\.(1[7-9]|2\d)\.|10\.8[89]\.", one.interface.address) for one in knocks)
             if is_bridged or (is_container and (is_twin or (is_published and is_private))):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from rankdoctor.model.report import Finding
 
+_HEAL_AFTER_NOTICES = 3
+
 
 @dataclass(frozen=True)
 class Options:
@@ -26,3 +28,9 @@ class Options:
     speaks: bool = True
     """False for all but one of the tasks that share a node, so that each node prints the verdict once."""
     html: Path | None = None
+
+    @property
+    def start_timeout_s(self) -> float | None:
+        """After how long --heal stops a start at which nothing completes. None if --stall-timeout comes first."""
+        seconds = _HEAL_AFTER_NOTICES * self.stall_notice_s
+        return seconds if self.heal and seconds < (self.stall_timeout_s or float("inf")) else None

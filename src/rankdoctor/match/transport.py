@@ -17,6 +17,13 @@ def is_at_start(scene: Scene) -> bool:
         track = snapshot.tracks.get(channel, Track())
         return track.count > bool(track.inside) and not (channel.backend == "nccl" and snapshot.now.nccl_pending)
 
+    ranks = scene.ranks.values()
+    # The records of a group are let go once it has been destroyed.
+    has_past = any(
+        any(one.generation > 1 for one in rank.definitions) or any(one.name for one in rank.destroyed) for rank in ranks
+    )
+    if has_past or len(ranks) < scene.size:
+        return False
     tracks = [track for snapshot in scene.ranks.values() for track in snapshot.tracks.values()]
     if any(len(track.transfers) > bool(track.inside) for track in tracks):
         return False
@@ -31,8 +38,22 @@ def with_transport(stall: Stall | None, scene: Scene, after_s: float) -> Stall |
     stall = _unfinished_first_calls(scene, after_s) or stall
     if stall is None or stall.late:
         return stall
-    places = {_machine(snapshot) for snapshot in scene.ranks.values()}
-    return replace(stall, at_start=is_at_start(scene), on_one_machine=len(places) == 1)
+    at_start, ranks = is_at_start(scene), scene.ranks.values()
+    return replace(
+        stall,
+        at_start=at_start,
+        connecting=at_start and any(map(_is_connecting, ranks)),
+        restartable=at_start and all(snapshot.now.restartable for snapshot in ranks),
+        on_one_machine=len(set(map(_machine, ranks))) == 1,
+    )
+
+
+def _is_connecting(snapshot: Snapshot) -> bool:
+    """Gloo connects in set-up. NCCL connects in its first call, before that is handed to the GPU."""
+    if any(definition.state == "inside" for definition in snapshot.definitions.values()):
+        return True
+    on_nccl = [track for channel, track in snapshot.tracks.items() if channel.backend == "nccl"]
+    return not snapshot.now.nccl_pending and any(track.inside and track.count <= 1 for track in on_nccl)
 
 
 def _channels(scene: Scene) -> set[ChannelId]:

@@ -91,3 +91,5 @@ class Facts:
     host: Host = field(default_factory=Host)
     nvml: GpuFacts = field(default_factory=GpuFacts)
     build: Build = field(default_factory=Build)
+    launched: tuple[int, ...] = ()
+    """The devices on which a kernel has run."""

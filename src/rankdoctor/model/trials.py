@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 START = "the first kernel"
 CONNECT = "init_process_group"
+FIRST_CALL = "a small all_reduce"
 
 Changes = Mapping[str, str | None]
 """To the environment. None unsets a variable."""

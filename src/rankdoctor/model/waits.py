@@ -48,6 +48,8 @@ class LateRank:
     pid: int | None = None
     nccl_pending: bool = False
     """It has given NCCL calls, of which none has completed."""
+    restartable: bool = False
+    """Running its command again would repeat no other job's work, and `check` can test its backend."""
     proof: Quote | None = None
     """What shows, in saved files, that it did not make the call. Without this it has only been silent."""
     awaits: Awaited = ""
@@ -65,8 +67,10 @@ class Stall:
     progress: Quote | None = None
     """A progress bar that was still moving when the wait ran out."""
     at_start: bool = False
+    """No collective has completed. This and the following are known only where nobody is late."""
+    connecting: bool = False
+    restartable: bool = False
     on_one_machine: bool = False
-    """These two are known only where nobody is late. At the start, no collective has completed."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Connects to other nodes on ports that the kernel picks, as NCCL and Gloo do. The caller never sends a byte."""
 
 import contextlib
-import errno
 import os
 import socket
 import threading
@@ -11,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from rankdoctor.causes._network import is_loopback, is_virtual
+from rankdoctor.cluster.store_proxy import REASONS
 from rankdoctor.model.network import Card, Interface, Knock
 
 _TRIES = 3
@@ -18,7 +18,6 @@ _TRY_S = 1.0
 _PAUSE_S = 0.2
 _MOST_ADDRESSES = 16
 _MOST_PARTNERS = 32
-_REASONS = {errno.ECONNREFUSED: "refused", errno.EHOSTUNREACH: "no-route", errno.ENETUNREACH: "no-route"}
 
 
 class Listener:
@@ -71,7 +70,7 @@ def _try(interface: Interface, card: Card) -> str:
         try:
             connection = socket.create_connection((interface.address, card.port), _TRY_S)
         except (OSError, OverflowError, UnicodeError) as error:
-            result = _REASONS.get(getattr(error, "errno", 0), "silent")
+            result = REASONS.get(getattr(error, "errno", 0), "silent")
             time.sleep(_PAUSE_S * (result != "silent"))
             continue
         with connection, contextlib.suppress(OSError):  # a busy node may be slow to greet

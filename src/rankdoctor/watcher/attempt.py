@@ -69,6 +69,8 @@ class Attempt:
         self.channels: dict[ChannelId, Channel] = {}
         self.ambiguous = False
         """Two live processes claim one rank, so calls cannot be paired."""
+        self.is_only_work = True
+        """The command has run no other job, and no earlier attempt that got past its start."""
         self.sites = sites
         self._past_crossings: list[Crossing] = []
         self._missed = 0
@@ -256,6 +258,7 @@ class Attempt:
             workers=workers,
             pid=process.pid,
             nccl_pending=bool((process.sample() or {}).get("nccl_pending")),
+            restartable=self.is_only_work and (member.transport or {}).get("backend") in ("nccl", "gloo", ""),
             awaits=awaited_by(process, position.stack, self.sites) if stands_still else "",
         )
 

@@ -23,7 +23,7 @@ class Limits:
     stall_notice_s: float
     stall_timeout_s: float | None
     start_timeout_s: float | None = None
-    """For a stall in which nobody is late and no collective has completed."""
+    """For a stall at the start in which nobody is late, and after which --heal can restart the job."""
 
     @property
     def first_s(self) -> float:
@@ -118,7 +118,7 @@ class Court:
 
     def _has_timed_out(self, scene: Scene, evidence: Evidence) -> bool:
         limit = self._limits.stall_timeout_s
-        if evidence.stall and evidence.stall.at_start:
+        if evidence.stall and evidence.stall.restartable:
             limit = min(filter(None, (limit, self._limits.start_timeout_s)), default=None)
         waits = evidence.stall.waits if evidence.stall else evidence.cycle.waits if evidence.cycle else ()
         if evidence.divergence:

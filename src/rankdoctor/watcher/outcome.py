@@ -28,6 +28,8 @@ class Outcome:
     stop: bool = False
     picture: Picture | None = field(default=None, compare=False)
     transport: Doubt = ""
+    connecting: bool = False
+    """The wait is for connections to be made, not for data to pass over them."""
 
 
 def outcome_of(evidence: Evidence, stop: bool = False) -> Outcome:
@@ -36,8 +38,9 @@ def outcome_of(evidence: Evidence, stop: bool = False) -> Outcome:
     gaps = evidence.gaps if findings else (*_lost_peers(evidence), *evidence.gaps)
     if not findings:
         return Outcome(findings, gaps, _wait_place(evidence), stop)
+    connecting = bool(evidence.stall and evidence.stall.connecting)
     picture, doubt = picture_of(evidence, findings), transport_doubt(evidence, findings)
-    return Outcome(findings, gaps, _wait_place(evidence), stop, picture, doubt)
+    return Outcome(findings, gaps, _wait_place(evidence), stop, picture, doubt, connecting)
 
 
 def ongoing(court: Court, add_output: AddOutput) -> Outcome:

@@ -29,7 +29,6 @@ _LONGEST_TICK_S = 1.0
 _CLOSING_TICK_S = 0.03
 _SHUTDOWN_S = 60.0
 """A job that outlives a signal by this long, with every rank alive, has shrugged it off."""
-_HEAL_AFTER_NOTICES = 3
 _KEEP_FOR_LEADER_NS = 30 * 10**9
 
 
@@ -42,8 +41,7 @@ class Watch:
         self._child = child
         self._options = options
         self._streams = streams
-        start_timeout_s = _HEAL_AFTER_NOTICES * options.stall_notice_s if options.heal else None
-        self._limits = Limits(options.stall_notice_s, options.stall_timeout_s, start_timeout_s)
+        self._limits = Limits(options.stall_notice_s, options.stall_timeout_s, options.start_timeout_s)
         self._stopper = Stopper(options.stop_grace_s)
         self._verdict = Verdict(options, environment)
         self._finder = Finder(folder, self._limits, child.is_our_launcher)
@@ -123,11 +121,14 @@ class Watch:
         self._verdict.update(None, Outcome(), announce=True)
         for case in [case for case in self._cases if not case.attempt.alive]:
             outcome = self._last_word(case, None)
+            attempt.is_only_work &= case.attempt.is_only_work and outcome.transport == "at-start"
             if _is_retry(attempt, case.attempt) or not outcome.findings:
                 self._verdict.supersede(case, outcome)
                 self._cases.remove(case)
                 self.records.release(case.attempt)
                 self._streams = {}  # they hold the earlier attempt's errors
+        for case in (case for case in self._cases if case.attempt.alive):
+            attempt.is_only_work = case.attempt.is_only_work = False
         self._cases.append(Case(attempt, self._limits))
         self._verdict.update(self._cases[-1], Outcome(), announce=False)
 
