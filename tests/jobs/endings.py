@@ -50,7 +50,7 @@ class Rows(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         if self.broken and index == 2:
-            raise OSError("truncated image")
+            raise OSError("truncated image\nat byte 7")
         return index
 
 

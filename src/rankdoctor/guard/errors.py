@@ -35,7 +35,8 @@ def describe(error: BaseException) -> dict[str, Any]:
             (file, int(line), name) for file, line, name in _WORKER_FRAME.findall(original) if name != "_worker_loop"
         ]
         stack = inner[::-1] + stack
-        message = original.strip().splitlines()[-1].removeprefix(f"{type(error).__name__}: ")
+        last = original.rpartition("Traceback (most recent call last):")[2]
+        message = re.split(r"\n(?=\S)", last, maxsplit=1)[-1].strip().removeprefix(f"{type(error).__name__}: ")
     cause = error.__cause__
     return {
         "type": type(error).__name__,
