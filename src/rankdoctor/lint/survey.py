@@ -44,7 +44,7 @@ class Survey:
 def _rare_collections() -> Iterator[None]:
     """At its usual pace, the garbage collector spends longer on syntax trees than the parser does."""
     usual = gc.get_threshold()
-    gc.set_threshold(500_000)
+    gc.set_threshold(1_500_000)
     try:
         yield
     finally:
@@ -64,6 +64,7 @@ def survey(paths: Sequence[str]) -> Survey:
             checker.result.unreadable.append(f"{name}: not checked: {error.strerror}")
         except RecursionError:
             checker.result.unreadable.append(f"{name}: not checked: it is nested too deeply to follow")
+    checker.program.close()
     return checker.finish()
 
 

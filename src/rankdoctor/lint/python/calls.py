@@ -38,14 +38,17 @@ _HELPER_LINES = 3
 
 
 def make(frame: Frame, call: Call) -> Value:
-    if isinstance(call.callee, Imported) and not collectives.of_library(call):
-        call.callee = frame.program.resolve(frame.module, call.callee)
-    # A project's own such manager is often switched off by passing it -1 for the rank.
-    is_told = isinstance(call.callee, Function) and call.positional and not any(map(varies, call.positional))
-    if (manager := goes_first(call.name)) and not is_told:
-        return manager
+    collective = collectives.of_library(call)
+    if isinstance(call.callee, Imported) and not collective:
+        callee, call.callee = call.callee, frame.program.resolve(frame.module, call.callee)
+        collective = None if call.callee is callee else collectives.of_library(call)
+    if manager := goes_first(call.name):
+        # A project's own such manager is often switched off by passing it -1 for the rank.
+        is_told = isinstance(call.callee, Function) and call.positional and not any(map(varies, call.positional))
+        if not is_told:
+            return manager
     devices.note_call(frame, call)
-    if collective := collectives.of_library(call):
+    if collective:
         collectives.emit(frame, call, collective)
         return wrappers.result_of(frame, call)
     if isinstance(call.callee, Function):

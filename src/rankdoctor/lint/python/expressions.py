@@ -116,7 +116,7 @@ def _call(frame: Frame, node: ast.Call) -> Value:
     keywords = {keyword.arg or "**": evaluate(frame, keyword.value) for keyword in node.keywords}
     before = len(frame.events)
     result = calls.make(frame, Call(node, name_of(node.func), callee, owner, positional, keywords))
-    if any(event.op != "select" for event in frame.events[before:]):
+    if len(frame.events) > before and any(event.op != "select" for event in frame.events[before:]):
         _share(frame, node)
     return result
 

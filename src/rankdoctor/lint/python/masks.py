@@ -41,7 +41,7 @@ def some_rank(text: str) -> int:
 
 
 def parts_ranks(mask: int) -> bool:
-    return mask >> SCENARIOS != mask & _BUT_LAST
+    return mask != ALL and mask >> SCENARIOS != mask & _BUT_LAST
 
 
 def scenarios_of(mask: int, rank: int) -> int:
@@ -49,7 +49,7 @@ def scenarios_of(mask: int, rank: int) -> int:
 
 
 def holds(mask: int, rank: int, scenario: int) -> bool:
-    return bool(mask >> rank * SCENARIOS + scenario & 1)
+    return mask == ALL or bool(mask >> rank * SCENARIOS + scenario & 1)
 
 
 def on_any_rank(mask: int) -> int:

@@ -55,11 +55,13 @@ def meaning(name: str) -> Value:
     return _BY_GROUP[match.lastgroup or ""] if match else None
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def runs_only_on(decorator: str) -> Each | None:
     """The ranks on which a function with a decorator such as `rank_zero_only` runs."""
     return (IS_LOCAL_MAIN if "local" in decorator else IS_MAIN) if _ONLY.search(decorator) else None
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def goes_first(manager: str) -> Thing | None:
     """For a context manager such as `main_process_first`."""
     return Thing("local_first" if "local" in manager else "first") if _FIRST.search(manager) else None

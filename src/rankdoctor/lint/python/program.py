@@ -56,6 +56,13 @@ class Program:
                 self._recent_size -= len(self._recent.pop(next(iter(self._recent))).text.content)
         return module
 
+    def close(self) -> None:
+        """A module and its functions refer to each other. Parted, they are freed without a search for cycles."""
+        for module in filter(None, (*self._modules.values(), *self._recent.values())):
+            vars(module).clear()
+        self._modules.clear()
+        self._recent.clear()
+
     def spend(self, work: int) -> None:
         """Each branch costs as much as there are variables, so a generated file could take hours."""
         self.work += work

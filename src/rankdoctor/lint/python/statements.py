@@ -158,7 +158,8 @@ def _mark_as_optional(frame: Frame, node: ast.stmt, start: int) -> None:
 
 def _join(frame: Frame, node: ast.stmt, test: int, one: Mapping[str, Value], other: Mapping[str, Value]) -> None:
     before = frame.variables
-    changed = {name for side in (one, other) for name, value in side.items() if value is not before.get(name, ...)}
+    sides = [side for side in (one, other) if side is not before]
+    changed = {name for side in sides for name, value in side.items() if value is not before.get(name, ...)}
     for name in sorted(changed):
         first, second = one.get(name, other.get(name)), other.get(name, one.get(name))
         if "." in name and not (name in one and name in other) and not lasts(first):

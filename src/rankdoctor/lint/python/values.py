@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping
+import functools
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -109,7 +110,8 @@ Value: TypeAlias = Each | Truth | FromRank | Alike | Thing | Imported | Several 
 _TRUE, _FALSE, _NONE = Truth(masks.ALL, 0), Truth(0, 0), Truth(0, masks.ALL)
 
 
-def constant(value: object) -> Each:
+@functools.lru_cache(maxsize=4096, typed=True)
+def constant(value: Hashable) -> Each:
     return Each((value,) * masks.WORLD)
 
 
