@@ -8,6 +8,7 @@ from rankdoctor.model.source import Stack
 from rankdoctor.model.text import name_ranks, ranks_with
 from rankdoctor.model.waits import LateRank, Stall
 
+_MOST_STATES = 3
 _STATES = {
     "computing": "computing",
     "sleeping": "sleeping",
@@ -23,12 +24,20 @@ def waiting_locations(stall: Stall) -> tuple[Location, ...]:
     return merged(place for (stack, note), who in ranks.items() for place in locate(who, stack, note))
 
 
+def _state(rank: LateRank) -> str:
+    state = "waiting for a DataLoader worker" if rank.workers else _STATES[rank.activity]
+    state += " in native code that holds the GIL" if rank.holds_gil else ""
+    state += "" if rank.joined else " and has not called init_process_group"
+    return state
+
+
 def stall_finding(cause: str, stall: Stall, late: Sequence[LateRank], fix: str) -> Finding:
     first, wait = late[0], stall.waits[0]
     ranks = tuple(sorted(rank.rank for rank in late))
-    state = "waiting for a DataLoader worker" if first.workers else _STATES[first.activity]
-    state += " in native code that holds the GIL" if first.holds_gil else ""
-    state += "" if first.joined else " and has not called init_process_group"
+    by_state: dict[str, list[int]] = {}
+    for rank in late:
+        by_state.setdefault(_state(rank), []).append(rank.rank)
+    states = [f"{ranks_with(who, 'is', 'are')} {state}" for state, who in by_state.items()]
     places: list[Location] = []
     for rank in late:
         for pid, stack in list(rank.workers.items())[:1]:
@@ -40,7 +49,7 @@ def stall_finding(cause: str, stall: Stall, late: Sequence[LateRank], fix: str) 
         cause=cause,
         severity="error" if stall.fatal else "warning",
         confidence=confidence,
-        summary=f"{ranks_with(ranks, 'is', 'are')} {state}; {ranks_with(waiters, 'has', 'have')} waited "
+        summary=f"{' and '.join(states[:_MOST_STATES])}; {ranks_with(waiters, 'has', 'have')} waited "
         f"{stall.seconds:.0f} s in {call_name(wait.call)}",
         fix=fix,
         ranks=ranks,
