@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 import signal
+import sys
 
 import psutil
 import pytest
@@ -88,3 +90,15 @@ def test_an_exception_after_a_long_wait_is_not_blamed_on_the_late_rank(start, tm
     (tmp_path / "release").touch()
     assert job.wait() == 1
     assert (job.finding["cause"], job.finding["ranks"]) == ("rank-exception", [1])
+
+
+def test_a_rank_that_is_starved_of_cpu_is_still_computing(start):
+    one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    job = start(watched("stalls.computes", 2, "--stall-notice", "4"))
+    job.until(lambda: job.report["status"] == "stalled")
+    rank = max(job.processes(), key=lambda process: process.cpu_percent(0.1))
+    rank.cpu_affinity([int(one_core[-1])])
+    rank.nice(19)
+    start([*one_core, sys.executable, "-c", "while True: pass"])
+    job.until(lambda: re.search(r"waited (\d\d|[89]) s", job.finding["summary"]))
+    assert job.finding["cause"] == "slow-rank" and "is computing" in job.finding["summary"]

@@ -56,7 +56,7 @@ class Process:
         self._page = mapped.attach(self._page_path, page.BYTES)
         self.words = memoryview(self._page).cast("Q")
         self._start_tick = (now := linux.stat(self.pid)) and now.started
-        self._history: deque[tuple[float, float, int]] = deque(maxlen=5)
+        self._history: deque[tuple[float, float, int, str]] = deque(maxlen=5)
         self._sample: dict[str, Any] | None = None
         self._dump_request = (0, 0)
         """The beat at which a dump was asked for, and where in the file it begins."""
@@ -76,7 +76,7 @@ class Process:
             return
         self.state = now.state
         if not self._history or clock_s - self._history[-1][0] >= 0.5:
-            self._history.append((clock_s, now.cpu_s, self.words[page.MOVES]))
+            self._history.append((clock_s, now.cpu_s, self.words[page.MOVES], now.state))
 
     def remove_files(self) -> None:
         for path in (self._page_path, self.stacks_path, self.nccl_log_path):
@@ -109,8 +109,10 @@ class Process:
         if self.stopped:
             return "stopped"
         if len(self._history) > 1:
-            (began, cpu_then, _), (ended, cpu_now, _) = self._history[0], self._history[-1]
-            if cpu_now - cpu_then > _BUSY_SHARE * (ended - began):
+            (began, cpu_then, *_), (ended, cpu_now, *_) = self._history[0], self._history[-1]
+            # On a crowded machine it gets little of a core, but is still seen to want one.
+            runnable = sum(state == "R" for *_, state in self._history)
+            if cpu_now - cpu_then > _BUSY_SHARE * (ended - began) or 2 * runnable > len(self._history) + 1:
                 return "computing"
         asleep = linux.is_sleeping(self.pid) or (stack and "sleep(" in stack[0].code)
         return "sleeping" if asleep else "blocked"
