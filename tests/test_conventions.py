@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "readers": {"model", "match", "wire"},
     "diagnose": {"model", "match", "causes"},
     "lint": {"model", "readers", "launch"},
-    "attach": {"model", "wire", "readers", "causes", "diagnose", "probes", "watcher"},
+    "attach": {"model", "wire", "readers", "causes", "diagnose", "probes", "watcher", "lint"},
     "report": {"model"},
 }
 

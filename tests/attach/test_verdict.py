@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from rankdoctor.attach.observation import Activation, Communicator, Count, Look, Member, Observation, Thread
 from rankdoctor.attach.sighting import combine
 from rankdoctor.attach.slurm import from_lines, observe_allocation, to_lines
+from rankdoctor.attach.source_clues import with_source_clues
 from rankdoctor.attach.verdict import verdict
 from rankdoctor.model.errors import BadInput
 from rankdoctor.model.source import Block, Frame
@@ -171,3 +172,27 @@ def test_answers_of_nodes_survive_mixing_and_a_cut_one_is_dropped():
     lines = [[f"{task:2}: {line}" for line in to_lines([one])] for task, one in ((9, whole), (10, cut))]
     mixed = [" 9: prolog says hello", lines[1][0], *lines[0], *lines[1][1:-1]]
     assert from_lines("\n".join(mixed)) == from_lines("\r\n".join(mixed)) == {9: [whole]}
+
+
+GROUPS = """import torch.distributed as dist
+dist.init_process_group("nccl")
+if {test}:
+    readers = dist.new_group([1, 2])
+everyone = dist.new_group()
+dist.all_reduce(x, group=everyone)
+"""
+
+
+@pytest.mark.parametrize(
+    ("test", "expected"), [("dist.get_rank() != 0", ("stalled", (0,))), ("True", ("undecided", ()))]
+)
+def test_the_script_shows_why_ranks_on_one_line_never_meet(tmp_path, test, expected):
+    script = tmp_path / "train.py"
+    script.write_text(GROUPS.format(test=test))
+    frames = (Activation(C10D, 1, "all_reduce", passes_group=True), Activation(str(script), 6, "<module>"))
+    looks = tuple(Look(turn / 2, "S", 0, threads=(Thread(frames),)) for turn in range(5))
+    members = tuple(replace(member(rank, COPY, 3), looks=looks) for rank in range(3))
+    sources = (Frame(str(script), 6, "<module>", "dist.all_reduce(x, group=everyone)"),)
+    sighting = combine([Observation("node1", "port 1", members, sources)])
+    report = with_source_clues(verdict(sighting, "rankdoctor attach 100"), sighting)
+    assert (report.status, report.findings[0].ranks) == expected

@@ -11,6 +11,7 @@ from rankdoctor.attach.jobs import named_jobs, own_jobs
 from rankdoctor.attach.observe import observe
 from rankdoctor.attach.sighting import Sighting, combine
 from rankdoctor.attach.slurm import observe_allocation
+from rankdoctor.attach.source_clues import with_source_clues
 from rankdoctor.attach.verdict import verdict
 from rankdoctor.commands._output import hand_over, output_options
 from rankdoctor.model.errors import BadInput
@@ -34,7 +35,7 @@ def command(pids: tuple[int, ...], slurm_job: str | None, seconds: float, as_jso
     if math.isnan(seconds):
         raise BadInput("--seconds takes a number from 1 to 3600")
     sighting, again = _here(pids, seconds) if slurm_job is None else _on_nodes(slurm_job, seconds)
-    return hand_over(verdict(sighting, f"rankdoctor attach {again}"), as_json, html)
+    return hand_over(with_source_clues(verdict(sighting, f"rankdoctor attach {again}"), sighting), as_json, html)
 
 
 def _here(pids: Sequence[int], seconds: float) -> tuple[Sighting, str]:
