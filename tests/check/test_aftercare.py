@@ -10,8 +10,10 @@ from rankdoctor.checkup.request import Request
 from rankdoctor.guard.transport import select_gpu
 from rankdoctor.launch.options import Options
 from rankdoctor.match.scene import weigh
+from rankdoctor.match.transport import is_at_start
 from rankdoctor.model.calls import Call
 from rankdoctor.model.inspection import Inspection
+from rankdoctor.model.ranks import Ending
 from rankdoctor.model.report import Finding, Report
 from rankdoctor.model.snapshot import ChannelId, GroupId, Made, Scene, Snapshot, Track
 from rankdoctor.model.waits import LateRank
@@ -45,6 +47,15 @@ def test_p2p_is_not_the_suspect_between_machines():
 def test_the_transport_is_not_in_doubt_once_a_call_has_completed_or_while_a_rank_is_late():
     assert not outcome(rank_past_its_calls(0, pending=False), rank_past_its_calls(1, pending=False)).findings
     assert not outcome(rank_past_its_calls(0), rank_past_its_calls(1, count=0, pending=False)).transport
+
+
+@pytest.mark.parametrize(("kind", "at_start"), [("finished", False), ("exception", True)])
+def test_ranks_that_ran_to_their_end_are_past_their_start_though_no_record_is_left(kind, at_start):
+    destroyed = {WORLD.id: Ending("finished")}
+    ranks = {
+        rank: replace(rank_past_its_calls(rank, 0, False), ending=Ending(kind), destroyed=destroyed) for rank in (0, 1)
+    }
+    assert is_at_start(Scene(2, ranks)) == at_start
 
 
 FAILED = Report("failed", (Finding("duplicate-gpu", "error", "certain", "", ""),))

@@ -177,6 +177,7 @@ def test_heal_does_not_repeat_an_earlier_stage_of_the_command(start):
     job = start([*RANKDOCTOR, "watch", "--heal", "--", "sh", "-c", f"{stage} && GLOO_SOCKET_IFNAME=ib7 {stage}"])
     assert job.wait() == 1
     assert job.stdout.count("result ") == 1 and "would repeat the command's earlier work" in job.stderr
+    assert "also: error" not in job.stderr
 
 
 def test_heal_leaves_a_fault_of_the_script_alone(start):

@@ -18,11 +18,7 @@ def is_at_start(scene: Scene) -> bool:
         return track.count > bool(track.inside) and not (channel.backend == "nccl" and snapshot.now.nccl_pending)
 
     ranks = scene.ranks.values()
-    # The records of a group are let go once it has been destroyed.
-    has_past = any(
-        any(one.generation > 1 for one in rank.definitions) or any(one.name for one in rank.destroyed) for rank in ranks
-    )
-    if has_past or len(ranks) < scene.size:
+    if len(ranks) < scene.size or any(map(_has_a_past, ranks)):
         return False
     tracks = [track for snapshot in scene.ranks.values() for track in snapshot.tracks.values()]
     if any(len(track.transfers) > bool(track.inside) for track in tracks):
@@ -31,6 +27,13 @@ def is_at_start(scene: Scene) -> bool:
         all(has_finished_one(rank, channel) for rank in channel.group(scene.size).members)
         for channel in _channels(scene)
     )
+
+
+def _has_a_past(snapshot: Snapshot) -> bool:
+    """The records of a destroyed group are let go, so having none does not show that nothing was done."""
+    if any(group.generation > 1 for group in snapshot.definitions) or any(group.name for group in snapshot.destroyed):
+        return True
+    return not snapshot.ending.failed if snapshot.ending else bool(snapshot.destroyed)
 
 
 def with_transport(stall: Stall | None, scene: Scene, after_s: float) -> Stall | None:

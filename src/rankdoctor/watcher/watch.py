@@ -192,7 +192,9 @@ class Watch:
         fellowship = self._fellowship if case is self._cases[-1] else None
         if fellowship and (outcome := fellowship.last_word(exit_code)):
             return outcome
-        outcome = case.conclude(self._clock_s, exit_code, self._add_output)
+        # Errors in the output that follows a good attempt are the next one's.
+        is_past = exit_code is None and case.attempt.ended_well()
+        outcome = case.conclude(self._clock_s, exit_code, (lambda seen: seen) if is_past else self._add_output)
         return fellowship.with_losses(outcome, case.judge.scene) if fellowship and exit_code != 0 else outcome
 
     def _act(self, case: Case, outcome: Outcome) -> None:
