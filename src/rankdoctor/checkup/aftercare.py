@@ -8,7 +8,7 @@ from rankdoctor.checkup.supervision import run_check
 from rankdoctor.launch.options import Options
 from rankdoctor.model.report import Finding, Quote, Report, has_error
 from rankdoctor.model.wiring import Layout
-from rankdoctor.probes.host import has_nvidia_driver
+from rankdoctor.probes.host import default_backend
 from rankdoctor.watcher.attempt import Attempt
 from rankdoctor.watcher.outcome import Outcome
 
@@ -31,7 +31,7 @@ def patient_of(attempt: Attempt, outcome: Outcome, layout: Layout | None, option
     if outcome.transport != "at-start" or not outcome.findings or event is None:
         return None
     first, backend = outcome.findings[0], event["backend"]
-    is_nccl = backend == "nccl" or (not backend and has_nvidia_driver())
+    is_nccl = (backend or default_backend()) == "nccl"
     is_open = first.confidence != "certain" or first.cause == "rank-exception"
     sees_all = layout is not None or len(events) == attempt.size
     if backend not in ("nccl", "gloo", "") or not sees_all or not (options.heal or (is_nccl and is_open)):
@@ -71,11 +71,10 @@ def examine(patient: Patient, tell: Callable[[str], None], on_tick: Callable[[],
 
 def restart_options(patient: Patient, checked: Report, failed: Report, options: Options) -> Options | None:
     """How `--heal` is to run the job again, or None if nothing was found that would help."""
-    cured = next((one for one in checked.findings[:1] if one.severity == "error"), None)
+    cured = next((one for one in checked.findings[:1] if one.severity == "error" and (one.settings or one.unset)), None)
     selects_gpu = patient.cause == "duplicate-gpu"
     if not checked.inspection or not checked.inspection.is_workable or not patient.is_only_work:
         return None
-    cured = cured if cured and (cured.settings or cured.unset) else None
     if not (cured or selects_gpu or (patient.was_only_waiting and options.start_timeout_s)):
         return None
     cure: dict[str, str | None] = {**cured.settings, **dict.fromkeys(cured.unset)} if cured else {}

@@ -30,7 +30,7 @@ def named_by_failures(trial: Trial) -> Finding | None:
 
 def symptom(trial: Trial) -> str:
     first = trial.failures[0]
-    who = name_ranks(one.rank for one in trial.failures if (one.kind, one.step) == (first.kind, first.step))
+    who = name_ranks(trial.first_to_fail)
     return {
         "stopped": f"{who} was stopped by a signal or a debugger during {first.step}",
         "wrong values": f"{first.step} gave wrong values on {who}",
@@ -54,7 +54,8 @@ def cured(trial: Trial, knobs: Sequence[Knob], node: int, known: Finding | None)
     finding = known or Finding(
         knobs[-1].cause, "error", "likely", symptom(trial), "", evidence=quotes_of(trial.failures)
     )
-    if knobs[-1].cure and not known:
+    hinted_cure = "" if known else knobs[-1].cure
+    if hinted_cure:
         finding = replace(finding, confidence="possible")
     changes = changes_on(node, knobs)
     settings = {name: value for name, value in changes.items() if value is not None}
@@ -64,7 +65,7 @@ def cured(trial: Trial, knobs: Sequence[Knob], node: int, known: Finding | None)
     if costs := [knob.cost for knob in knobs if knob.cost]:
         fix += f" The cost: {'; '.join(costs)}."
     if costs or finding.cause == "hostname-resolution":
-        cure = knobs[-1].cure if knobs[-1].cure and not known else catalogue()[finding.cause].cure
+        cure = hinted_cure or catalogue()[finding.cause].cure
         fix += f" The real cure: {' '.join(cure.split())}"
     return replace(finding, summary=f"{finding.summary}; {passes}", fix=fix, settings=settings, unset=unset)
 

@@ -83,10 +83,11 @@ class Conference:
 
     def beat(self) -> None:
         """Show the caller and the other nodes that this node has not hung. To be called during every wait."""
-        self._tell_caller()
-        if self.size > 1 and time.monotonic() > self._beat_due:
+        if time.monotonic() > self._beat_due:
             self._beat_due = time.monotonic() + _BEAT_S
-            self.store.add(f"beat/{self.number}", 1)
+            self._tell_caller()
+            if self.size > 1:
+                self.store.add(f"beat/{self.number}", 1)
 
     def gather(self, value: _T, kind: Any) -> list[_T]:
         """Every node's value, in their order."""

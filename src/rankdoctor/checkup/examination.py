@@ -183,10 +183,10 @@ class _Examination:
         return tuple(Place(int(moved[index]["LOCAL_RANK"]) if moved else index) for index in range(count))
 
     def _lacking_gpus(self) -> Iterator[Finding]:
+        if self._backend != "nccl":
+            return
         for node, places in zip(self._roster.facts, self._roster.places, strict=True):
             build, hosts = node.build, (node.name,)
-            if self._backend != "nccl":
-                return
             if not build.devices or not build.nccl:
                 yield replace(_why_no_nccl(node, min(places, default=0)), hosts=hosts, ranks=tuple(places))
             choosing = {rank: one for rank, one in places.items() if "CUDA_VISIBLE_DEVICES" not in one.variables}
@@ -204,7 +204,7 @@ class _Examination:
         if on_gpu and len(self._roster.machines) > 1:  # NCCL makes most of its connections in the first call
             deadlines[FIRST_CALL] = 2 * step_s
         large_bytes = torch_device.LARGE_BYTES if on_gpu and not self._request.share_gpu else GLOO_BYTES
-        return Setup(self._backend, on_gpu, large_bytes, {}, step_s, deadlines)
+        return Setup(self._backend, large_bytes, {}, step_s, deadlines)
 
     def _network_item(self, surveyed: Finding | None) -> Item:
         knocks = self._survey.knocks

@@ -47,7 +47,7 @@ class Investigation:
         known = replace(surveyed, confidence="certain") if surveyed else conclusions.named_by_failures(failure)
         if first.step == START or first.kind == "stopped":  # no setting of the transport bears on these
             finding = conclusions.uncured(failure, known, False, roster.hosts)
-            alike = tuple(one.rank for one in failure.failures if (one.kind, one.step) == (first.kind, first.step))
+            alike = failure.first_to_fail
             return Solution(replace(finding, ranks=alike, hosts=roster.hosts_of(alike)))
         knobs = available(self._setup.backend, roster.facts, interfaces, roster.gpus_together)
         cure = find_cure(knobs, _hinted(knobs, failure, known), self._passes)
@@ -107,7 +107,7 @@ class Investigation:
 
     def _gloo_works(self, interfaces: Sequence[str]) -> bool:
         changes = {"GLOO_SOCKET_IFNAME": interfaces[self._roster.number] or None}
-        setup = replace(self._setup, backend="gloo", on_gpu=False, large_bytes=GLOO_BYTES, changes=changes)
+        setup = replace(self._setup, backend="gloo", large_bytes=GLOO_BYTES, changes=changes)
         with contextlib.suppress(OutOfTime):
             return self._setup.backend == "nccl" and self._run("Gloo", [self._roster.ranks], setup)[0].passed
         return False

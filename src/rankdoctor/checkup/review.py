@@ -1,8 +1,8 @@
 """Judges the nodes' facts, each alone and against the others. What could not be looked at is `not checked`."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from rankdoctor.causes._network import is_loopback
@@ -34,6 +34,12 @@ class Review:
         self.findings: list[Finding] = []
         self._facts = facts
         self._spans_machines = len({card.network for card in cards}) > 1
+        self._usual_versions = _usual(map(_versions_of, facts))
+        self._usual_nccl = _usual(node.build.nccl for node in facts)
+        settings = [node.host.settings for node in facts]
+        must_agree = sorted(filter(MUST_AGREE.fullmatch, {name for one in settings for name in one}))
+        self._usual_settings = {name: _usual(one.get(name, "unset") for one in settings) for name in must_agree}
+        self._most_active_ports = max(map(_active_ports, facts))
         by_name = {card.host: card for card in cards}
         self._each("versions", self._versions)
         self._each("GPUs", _gpus)
@@ -64,22 +70,13 @@ class Review:
                         Finding(seen.cause, "warning", "possible", summary, advice, hosts=tuple(names))
                     )
 
-    def _usual(self, read: Callable[[Facts], str]) -> str:
-        """The value that most nodes have."""
-        values = [read(node) for node in self._facts]
-        return max(dict.fromkeys(values), key=values.count)
-
     def _versions(self, node: Facts) -> _Seen:
-        def versions(one: Facts) -> str:
-            parts = (("torch", one.build.torch), ("CUDA", one.build.cuda), ("NCCL", one.build.nccl))
-            return ", ".join(f"{name} {version}" for name, version in parts if version)
-
         if not node.build.torch:
             return _Seen("not checked", node.build.error)
-        if versions(node) == (usual := self._usual(versions)):
-            return _Seen("seen", usual)
-        cause = "nccl-version-mismatch" if node.build.nccl != self._usual(lambda one: one.build.nccl) else ""
-        return _Seen("warning", f"{versions(node)}, while other nodes have {usual}", cause)
+        if (own := _versions_of(node)) == self._usual_versions:
+            return _Seen("seen", own)
+        cause = "nccl-version-mismatch" if node.build.nccl != self._usual_nccl else ""
+        return _Seen("warning", f"{own}, while other nodes have {self._usual_versions}", cause)
 
     def _architecture(self, node: Facts) -> _Seen:
         build = node.build
@@ -97,8 +94,7 @@ class Review:
 
     def _variables(self, node: Facts) -> _Seen:
         settings = node.host.settings
-        for name in sorted({name for one in self._facts for name in one.host.settings if MUST_AGREE.fullmatch(name)}):
-            usual = self._usual(lambda one: one.host.settings.get(name, "unset"))  # noqa: B023
+        for name, usual in self._usual_settings.items():
             if (own := settings.get(name, "unset")) != usual:
                 return _Seen("warning", f"{name} is {own}, but {usual} on other nodes", "nccl-env-mismatch")
         origins = {name: "" if name in node.host.variables else " (nccl.conf)" for name in settings}
@@ -117,7 +113,7 @@ class Review:
         ports = node.host.rdma_ports
         if ports is None:
             return _Seen("not checked", "/sys is not there")
-        active, most = _active_ports(node), max(map(_active_ports, self._facts))
+        active, most = _active_ports(node), self._most_active_ports
         detail = ", ".join(f"{port.name} {port.state} ({port.link_layer})" for port in ports) or "no adapter"
         if active < most and self._spans_machines:
             detail += f", while another node has {count_of(most, 'active port')}"
@@ -142,6 +138,16 @@ def is_built_for(capability: int, architectures: Sequence[str]) -> bool:
         if int(number) == capability or (int(number) < capability and is_forward):
             return True
     return False
+
+
+def _usual(values: Iterable[str]) -> str:
+    """The value that most nodes have; on a tie, the earliest node's."""
+    return Counter(values).most_common(1)[0][0]
+
+
+def _versions_of(node: Facts) -> str:
+    parts = (("torch", node.build.torch), ("CUDA", node.build.cuda), ("NCCL", node.build.nccl))
+    return ", ".join(f"{name} {version}" for name, version in parts if version)
 
 
 def _named(capabilities: set[int]) -> str:

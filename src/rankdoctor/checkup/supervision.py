@@ -14,7 +14,6 @@ from rankdoctor.model.report import Report
 from rankdoctor.probes.forked import Forked
 
 _TICK_S = 0.1
-_BEAT_S = 1.0
 _SILENCE_S = 60.0
 _IMPORT_S = 600.0
 """torch can take minutes to load from a busy network file system."""
@@ -62,14 +61,6 @@ def _unfinished(gap: str) -> Report:
 
 
 def _examine(request: Request, folder: str, send: Callable[[Any], None]) -> None:
-    due = 0.0
-
-    def beat() -> None:
-        nonlocal due
-        if time.monotonic() > due:
-            due = time.monotonic() + _BEAT_S
-            send("")
-
     try:
         importlib.import_module("torch.distributed.distributed_c10d")
     except Exception as error:
@@ -77,7 +68,7 @@ def _examine(request: Request, folder: str, send: Callable[[Any], None]) -> None
     try:
         from rankdoctor.checkup.examination import examine
 
-        send(examine(with_flags_read(request), folder, send, beat))
+        send(examine(with_flags_read(request), folder, send, beat=lambda: send("")))
     except BadInput as error:
         send(error)
     except Exception as error:

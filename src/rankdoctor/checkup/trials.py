@@ -32,12 +32,15 @@ _LINK = re.compile(
 @dataclass(frozen=True)
 class Setup:
     backend: str
-    on_gpu: bool
     large_bytes: int
     changes: Changes
     step_s: float
     deadlines: Mapping[str, float]
     """For the steps that get more or less than `step_s`."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.backend == "nccl"
 
     def deadline_s(self, step: str) -> float:
         return self.deadlines.get(step, self.step_s)

@@ -1,6 +1,5 @@
 """The one node that reads every digest, asks for snapshots, and publishes the outcome that all nodes show."""
 
-import gc
 import time
 from dataclasses import dataclass, field, replace
 
@@ -16,6 +15,7 @@ from rankdoctor.model.report import has_error
 from rankdoctor.model.snapshot import Scene, Snapshot
 from rankdoctor.model.text import name_ranks
 from rankdoctor.model.wiring import LostNode, Wiring
+from rankdoctor.readers.memory import no_collection
 from rankdoctor.watcher.court import Limits
 from rankdoctor.watcher.outcome import Outcome, concluded, ongoing, outcome_of
 
@@ -193,13 +193,10 @@ class Leader:
             if peer.digest.layout and self._is_silent(peer) and not peer.has_ended
         ]
         clock_s, court, self._ask = self._node.clock_s, hearing.court, None
-        gc.disable()  # a large job's snapshots are a million new objects, and none of them is garbage
-        try:
+        with no_collection():  # a large job's snapshots are a million new objects, and none of them is garbage
             scene, evidence = hearing.weigh(
                 ask, lambda: self._gather(hearing, dict(zip(names, packed, strict=True))), clock_s
             )
-        finally:
-            gc.enable()
         if ask.narrow and not (evidence.divergence and evidence.divergence.proven):
             return
         self._at_signal = (self._at_signal or court.at_signal(evidence, self._signal())) if self._signal() else None

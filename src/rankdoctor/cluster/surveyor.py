@@ -7,7 +7,7 @@ from dataclasses import replace
 from rankdoctor.causes._network import is_loopback
 from rankdoctor.model.network import INTERFACE_VARIABLES, Card, Knock
 from rankdoctor.model.wiring import Layout
-from rankdoctor.probes.host import has_nvidia_driver, nccl_conf
+from rankdoctor.probes.host import default_backend, nccl_conf
 from rankdoctor.probes.interfaces import listening_addresses, own_card
 from rankdoctor.probes.sockets import Listener, knock_on
 from rankdoctor.watcher.attempt import Attempt
@@ -40,7 +40,7 @@ class Surveyor:
         self._told.set()
 
     def _work(self, layout: Layout, backend: str, variables: dict[str, str], pids: list[int]) -> None:
-        backend = backend or ("nccl" if has_nvidia_driver() else "gloo")
+        backend = backend or default_backend()
         if backend not in INTERFACE_VARIABLES:
             return
         with contextlib.suppress(Exception):  # the leader does without a node that does not answer

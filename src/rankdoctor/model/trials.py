@@ -51,5 +51,11 @@ class Trial:
         return sorted(failed, key=lambda one: (one.step != START or one.kind == "cut short", FAILURES.index(one.kind)))
 
     @property
+    def first_to_fail(self) -> tuple[int, ...]:
+        """The ranks that failed as the likeliest origin did, in the same step."""
+        first, *_ = failures = self.failures
+        return tuple(one.rank for one in failures if (one.kind, one.step) == (first.kind, first.step))
+
+    @property
     def passed(self) -> bool:
         return not self.failures

@@ -16,8 +16,8 @@ _DYING_S = 5.0
 
 
 class Forked:
-    def __init__(self, work: Callable[[Callable[[Any], None]], None], output: str = os.devnull) -> None:
-        """`work` is given a function that sends a value to `pipe`. What it prints goes to the file `output`."""
+    def __init__(self, work: Callable[[Callable[[Any], None]], None]) -> None:
+        """`work` is given a function that sends a value to `pipe`. What it prints is dropped."""
         self.pipe, theirs = Pipe(duplex=False)
         self.exit_code: int | None = None
         self.pid = os.fork()
@@ -26,7 +26,7 @@ class Forked:
             return
         try:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            descriptor = os.open(os.devnull, os.O_WRONLY)
             os.dup2(descriptor, 1)
             os.dup2(descriptor, 2)
             work(theirs.send)

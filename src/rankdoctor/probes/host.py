@@ -54,8 +54,9 @@ def container(root: Path = _ROOT) -> str:
     return next((kind for name, kind in _CONTAINER_FILES.items() if os.path.exists(root / name)), "")
 
 
-def has_nvidia_driver() -> bool:
-    return os.path.exists("/dev/nvidiactl")
+def default_backend() -> str:
+    """That of a job which names none."""
+    return "nccl" if os.path.exists("/dev/nvidiactl") else "gloo"
 
 
 def _is_setting(name: str) -> bool:
