@@ -90,6 +90,11 @@ def test_a_stopped_rank_is_named_and_no_setting_is_blamed(check):
     assert (finding["cause"], finding["ranks"], finding["settings"]) == ("rank-stuck", [1], {})
 
 
+def test_a_wrong_interface_is_not_blamed_for_a_kernel_that_fails(check):
+    report = check(env=simulated("old-gpu:1", NCCL_SOCKET_IFNAME="ib7"))
+    assert (report["findings"][0]["cause"], results(report)["network"]) == ("gpu-arch-unsupported", "warning")
+
+
 def test_more_ranks_than_gpus_are_turned_down_untested(check):
     report = check("--nproc-per-node", "4", env=simulated(""))
     assert (report["findings"][0]["cause"], report["findings"][0]["ranks"]) == ("invalid-device", [3])
@@ -145,6 +150,14 @@ def test_without_heal_the_setting_is_found_after_the_job_and_nothing_is_restarte
     assert job.wait() == 1
     assert (job.report["status"], job.finding["settings"]) == ("failed", {"NCCL_NET": "Socket"})
     assert "restarted" not in job.stderr and not job.report["environment"]
+
+
+def test_no_check_leaves_the_transport_untested(start):
+    command = [sys.executable, HARNESS, "healthy.uneven_inputs_with_join", "2"]
+    job = start([*RANKDOCTOR, "watch", "--no-check", "--report-dir", "out", "--", *command], env=simulated("ib-error"))
+    assert job.wait() == 1
+    assert job.finding["cause"] == "ib-config" and "testing NCCL" not in job.stderr
+    assert not job.report.get("inspection")
 
 
 def test_heal_tests_each_rank_with_its_own_variables(start):

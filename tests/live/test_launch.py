@@ -147,6 +147,7 @@ def test_the_users_sitecustomize_still_runs(start, tmp_path):
         (["run", "--no-such-flag", HARNESS], "--no-such-flag"),
         (["run", "--nproc-per-node", "many", HARNESS], "many"),
         (["run", "--on-fault", "panic", HARNESS], "panic"),
+        (["run", "--heal", "--no-check", HARNESS], "cannot be combined"),
         (["run", "--stall-notice", "-1", HARNESS], "--stall-notice"),
         (["run", "--report-dir", "/proc/none", HARNESS], "cannot write the report"),
         (["watch"], "name the command"),

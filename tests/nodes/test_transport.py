@@ -38,6 +38,27 @@ def test_check_tells_a_firewall_from_bridged_containers(hosts, network, cause):
     assert len(inspection["routes"]) == 2 and "reached" not in {route["result"] for route in inspection["routes"]}
 
 
+def test_check_names_a_firewall_that_rejects_instead_of_dropping(hosts, monkeypatch):
+    monkeypatch.setenv("RIG_FIREWALL", "reject")
+    hosts.run(check(STATIC), "firewall")
+    assert hosts.codes == [1, 1] and causes(hosts) == {"firewall"}
+
+
+OCCUPIED = """
+import socket, subprocess, sys
+with socket.create_server(("::", 29500), family=socket.AF_INET6, dualstack_ipv6=True):
+    sys.exit(subprocess.call(sys.argv[1:]))
+"""
+
+
+def test_check_names_a_master_port_that_is_taken(hosts, tmp_path):
+    (tmp_path / "occupy.py").write_text(OCCUPIED)
+    command = f"{RANKDOCTOR} check --json {STATIC} --wait 6 > out$HOST_INDEX/report.json"
+    hosts.run(f"mkdir out$HOST_INDEX; {PYTHON} occupy.py {command}")
+    assert hosts.codes[0] == 1 and hosts.report(0)["findings"][0]["cause"] == "port-in-use", hosts.logs
+    assert hosts.codes[1] and not any(one["confidence"] == "certain" for one in hosts.report(1)["findings"])
+
+
 def test_check_passes_through_a_c10d_rendezvous(hosts):
     hosts.run(check(f"{C10D} --nproc-per-node $((1 + HOST_INDEX))"))
     assert hosts.codes == [0, 0]

@@ -28,7 +28,7 @@ def patient_of(attempt: Attempt, outcome: Outcome, layout: Layout | None, option
     """None where a check could add nothing. Every node decides alike, from the outcome that they share."""
     events = {rank: member.transport or {} for rank, member in sorted(attempt.members.items())}
     event = next(filter(None, events.values()), None)
-    if outcome.transport != "at-start" or not outcome.findings or event is None:
+    if options.no_check or outcome.transport != "at-start" or not outcome.findings or event is None:
         return None
     first, backend = outcome.findings[0], event["backend"]
     is_nccl = (backend or default_backend()) == "nccl"

@@ -19,6 +19,8 @@ _BUDGET_S, _BUDGET_STEPS = 75.0, 7.5
 """All rounds end within the former, or within that many times the deadline for a step if that is longer."""
 _SHORTEST_STEP_S = 3.0
 _MARGIN = 5
+_INTERFACE = "wrong-interface"
+_CURED_LIKE = {"hostname-resolution": _INTERFACE, "memlock-limit": "ib-config", "ib-link-error": "ib-config"}
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,16 @@ class Investigation:
     def solve(self, surveyed: Finding | None, interfaces: Sequence[str], bisects: bool) -> Solution:
         """`surveyed` is what the network probes found, and `interfaces` are those that they reached on each node."""
         roster, failure, first = self._roster, self._failure, self._failure.failures[0]
-        known = replace(surveyed, confidence="certain") if surveyed else conclusions.named_by_failures(failure)
+        named = conclusions.named_by_failures(failure)
         if first.step == START or first.kind == "stopped":  # no setting of the transport bears on these
-            finding = conclusions.uncured(failure, known, False, roster.hosts)
+            finding = conclusions.uncured(failure, named, False, roster.hosts)
             alike = failure.first_to_fail
             return Solution(replace(finding, ranks=alike, hosts=roster.hosts_of(alike)))
         knobs = available(self._setup.backend, roster.facts, interfaces, roster.gpus_together)
-        cure = find_cure(knobs, _hinted(knobs, failure, known), self._passes)
+        suspect = surveyed if failure.failed_to_connect else None
+        cure = find_cure(knobs, _hinted(knobs, failure, suspect or named), self._passes)
+        on_network = suspect and self._borne_out(suspect, named, cure)
+        known = on_network or named
         again = None if known else self._repeat()
         if again and again.passed:
             return Solution(conclusions.by_chance(failure, roster.hosts), again if first.kind == "hang" else None)
@@ -60,9 +65,18 @@ class Investigation:
                 finding = replace(finding, confidence="possible")
         else:
             finding = conclusions.uncured(failure, known, self._gloo_works(interfaces), roster.hosts)
-        if bisects and not surveyed and not _is_users_setting(cure):
+        if bisects and not on_network and not _is_users_setting(cure):
             finding = self._with_culprits(finding)
         return Solution(finding, self._passing.get(cure), tuple(self._gaps[:1]))
+
+    def _borne_out(self, surveyed: Finding, named: Finding | None, cure: Sequence[Knob]) -> Finding | None:
+        """What the probes found, unless the cure or the error shows that the ranks failed for another reason."""
+        if not cure:
+            return None if named and _knob_cause(named) != _INTERFACE else surveyed
+        if all(knob.cause != _INTERFACE for knob in cure):
+            return None
+        is_minimal = len(cure) == 1 or not self._gaps
+        return replace(surveyed, confidence="certain") if is_minimal else surveyed
 
     def _run(self, what: str, groups: Sequence[Sequence[int]], setup: Setup) -> list[Trial]:
         began_s = self._trials.elapsed_s
@@ -128,11 +142,14 @@ class Investigation:
 def _hinted(knobs: Sequence[Knob], failure: Trial, known: Finding | None) -> list[Knob]:
     """Those that the failure points to: by its message, or else by the transports that were in use."""
     if known:
-        causes = {"hostname-resolution": "wrong-interface", "memlock-limit": "ib-config", "ib-link-error": "ib-config"}
-        fitting = [knob for knob in knobs if knob.cause == causes.get(known.cause, known.cause)]
+        fitting = [knob for knob in knobs if knob.cause == _knob_cause(known)]
         return sorted(fitting, key=lambda knob: not knob.avoids)
     used = {kind for one in failure.results for kind in one.transports.values()}
     return [knob for knob in knobs if knob.avoids and any(kind.startswith(knob.avoids) for kind in used)]
+
+
+def _knob_cause(finding: Finding) -> str:
+    return _CURED_LIKE.get(finding.cause, finding.cause)
 
 
 def _is_users_setting(knobs: Sequence[Knob]) -> bool:

@@ -65,6 +65,9 @@ def job_options(function: _F) -> _F:
             is_flag=True,
             help="If the transport fails before any collective completes, find settings that work and restart once.",
         ),
+        click.option(
+            "--no-check", is_flag=True, help="Exit at once when NCCL fails at the start, without testing the transport."
+        ),
     ]
     for option in reversed(options):
         function = option(function)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rankdoctor.model.errors import BadInput
 from rankdoctor.model.report import Finding
 
 _HEAL_AFTER_NOTICES = 3
@@ -18,6 +19,7 @@ class Options:
     stop_grace_s: float = 30.0
     share_gpu: bool = False
     heal: bool = False
+    no_check: bool = False
     cure: Mapping[str, str | None] = field(default_factory=dict)
     """What --heal has verified. It replaces the user's values; None unsets one."""
     selects_gpu: bool = False
@@ -28,6 +30,10 @@ class Options:
     speaks: bool = True
     """False for all but one of the tasks that share a node, so that each node prints the verdict once."""
     html: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.heal and self.no_check:
+            raise BadInput("--heal cannot be combined with --no-check, since it needs the check to find a setting")
 
     @property
     def start_timeout_s(self) -> float | None:

@@ -1,0 +1,60 @@
+"""When the network probes' finding counts as the cause of a failed trial. The trials here are scripted."""
+
+import pytest
+
+from rankdoctor.checkup.investigation import Investigation
+from rankdoctor.checkup.request import Place
+from rankdoctor.checkup.roster import Roster
+from rankdoctor.checkup.trials import Setup
+from rankdoctor.model.facts import Facts, Host
+from rankdoctor.model.network import Card
+from rankdoctor.model.report import Finding
+from rankdoctor.model.trials import CONNECT, FIRST_CALL, START, Result, Trial
+
+SURVEYED = Finding("wrong-interface", "error", "likely", "NCCL on a uses mgmt", "")
+NO_KERNEL = "RuntimeError: CUDA error: no kernel image is available for execution on the device"
+BAD_RDMA = "NCCL WARN Call to ibv_modify_qp failed with error Connection timed out"
+INTERFACE, SOCKET = {"NCCL_SOCKET_IFNAME": "=eth0"}, {"NCCL_NET": "Socket"}
+
+
+class Scripted:
+    def __init__(self, failure, cure, round_s):
+        self.failure, self.cure, self.round_s = failure, cure, round_s
+        self.rounds, self.elapsed_s = 1, round_s
+
+    def run(self, groups, setup):
+        self.rounds, self.elapsed_s = self.rounds + 1, self.elapsed_s + self.round_s
+        passes = self.cure is not None and self.cure.items() <= setup.changes.items()
+        outcome = ("passed", "a large send/recv") if passes else self.failure
+        return [Trial(tuple(Result(rank, *outcome) for rank in group)) for group in groups]
+
+
+def solved(failure, cure, round_s=1):
+    facts = [Facts(name, Host({"NCCL_ALGO": "Ring"})) for name in "ab"]
+    roster = Roster(0, facts, [Card(name, name) for name in "ab"], [[Place(0)]] * 2, False)
+    first = Trial(tuple(Result(rank, *failure) for rank in (0, 1)))
+    trials, setup = Scripted(failure, cure, round_s), Setup("nccl", 1024, {}, 10, {})
+    return Investigation(trials, roster, setup, first, lambda _: None).solve(SURVEYED, ["eth0"] * 2, True).finding
+
+
+@pytest.mark.parametrize(
+    ("failure", "cure", "cause", "confidence"),
+    [
+        (("hang", CONNECT), INTERFACE, "wrong-interface", "certain"),
+        (("error", FIRST_CALL), INTERFACE | SOCKET, "wrong-interface", "certain"),
+        (("hang", CONNECT), None, "wrong-interface", "likely"),
+        (("hang", CONNECT), SOCKET, "library-missing", "possible"),
+        (("error", CONNECT, BAD_RDMA), None, "ib-config", "likely"),
+        (("error", START, NO_KERNEL), None, "gpu-arch-unsupported", "certain"),
+        (("wrong values", FIRST_CALL), None, "gpu-fault", "possible"),
+        (("hang", "a large broadcast"), None, "rank-stuck", "possible"),
+    ],
+)
+def test_the_probes_are_believed_only_as_far_as_the_trials_bear_them_out(failure, cure, cause, confidence):
+    finding = solved(failure, cure)
+    assert (finding.cause, finding.confidence, finding.settings) == (cause, confidence, cure or {})
+
+
+def test_a_cure_that_there_was_no_time_to_narrow_down_proves_nothing_about_the_interface():
+    finding = solved(("hang", CONNECT), SOCKET, round_s=20)
+    assert INTERFACE.items() < finding.settings.items() and finding.confidence == "likely"
