@@ -17,6 +17,15 @@ def other_operation(rank, size):
     return value.sum()
 
 
+def other_operation_after_many_groups(rank, size):
+    for _ in range(200):
+        group = dist.new_group([0, 1], backend="gloo")
+        if rank < 2:
+            dist.all_reduce(torch.ones(1), group=group)
+            dist.destroy_process_group(group)
+    return other_operation(rank, size)
+
+
 def other_dtype(rank, size):
     count = torch.tensor([0 if rank == 2 else 1.5], device=DEVICE, dtype=torch.int32 if rank == 2 else torch.float32)
     dist.all_reduce(count)
@@ -126,6 +135,7 @@ def head_unused_everywhere(rank, size):
     model = DistributedDataParallel(TwoHeads().to(DEVICE))
     for _ in range(3):
         model(batch(), with_extra=False).backward()
+        dist.barrier()  # or the first rank to raise has the other ended before its backward
 
 
 def fsdp_forward_on_one_rank(rank, size):

@@ -17,6 +17,7 @@ FAULTS = [
         "out of the branch",
     ),
     ("mismatches.other_operation", 2, MISMATCH, [], ["dist.broadcast(value, 0)", "dist.all_reduce(value)"], "rank 1"),
+    ("mismatches.other_operation_after_many_groups", 3, MISMATCH, [1], ["if rank == 1:"], "out of the branch"),
     ("mismatches.other_dtype", 3, "shape-mismatch", [2], ["dist.all_reduce(count)"], ".to(torch.float32)"),
     ("mismatches.other_size", 3, "shape-mismatch", [0], ["all_gather_into_tensor"], "rank 0 passed 3 elements"),
     ("mismatches.other_root", 3, MISMATCH, [2], ["dist.reduce("], "with root 1"),

@@ -9,12 +9,13 @@ from dataclasses import replace
 from rankdoctor.match.waits import PATIENCE_S
 from rankdoctor.model.calls import Call, Crossing
 from rankdoctor.model.ranks import Ending, ShortBackward
-from rankdoctor.model.snapshot import Caught, ChannelId, Definition, GroupId, Members, Scene, Snapshot, Track
+from rankdoctor.model.snapshot import Caught, ChannelId, Definition, Members, Scene, Snapshot, Track
 from rankdoctor.model.source import Stack
 from rankdoctor.model.text import count_of, name_ranks
 from rankdoctor.model.waits import LateRank
 from rankdoctor.watcher.channel import Channel
 from rankdoctor.watcher.endings import ending_of
+from rankdoctor.watcher.member import Member, group_id, world_of
 from rankdoctor.watcher.process import Position, Process
 from rankdoctor.watcher.rings import RingReader
 from rankdoctor.watcher.sites import Sites
@@ -27,35 +28,8 @@ Focus = Mapping[ChannelId, Collection[int]]
 _ASK_FOR_STACK_AFTER_S = 3.0
 
 
-class Member:
-    """A process in its role as one rank."""
-
-    def __init__(self, rank: int, process: Process) -> None:
-        self.rank = rank
-        self.process = process
-        self.workers: list[Process] = []
-        self.definitions: dict[GroupId, Event] = {}
-        self.destroyed: dict[GroupId, Event] = {}
-        self.short: Event | None = None
-        self.transport: Event | None = None
-        """The backend that it asked for, and its variables at that moment."""
-        self.events = 0
-        self.progress = -1
-        self.progress_s = 0.0
-        """When, on the watcher's clock, it last began or ended a call."""
-
-    @property
-    def has_left(self) -> bool:
-        worlds = [group for group in self.definitions if not group.name]
-        return bool(worlds) and worlds[-1] in self.destroyed
-
-
-def _group_id(event: Event) -> GroupId:
-    return GroupId(event["generation"], event["name"], event["incarnation"])
-
-
 def _channel_id(event: Event) -> ChannelId:
-    return ChannelId(_group_id(event), Members(event["members"] or ()), event["backend"])
+    return ChannelId(group_id(event), Members(event["members"] or ()), event["backend"])
 
 
 class Attempt:
@@ -80,23 +54,9 @@ class Attempt:
         return any(member.process.alive for member in self.members.values())
 
     def note(self, member: Member, event: Event) -> None:
-        member.events += 1
-        kind = event["kind"]
-        if kind == "entering":
-            member.definitions[_group_id(event)] = {**event, "state": "inside"}
-        elif kind == "entered":
-            for definition in member.definitions.values():
-                if definition["state"] == "inside":
-                    definition["state"] = "failed" if event["failed"] else "done"
-        elif kind == "left":
-            world = GroupId(event["generation"], "", 0)
-            member.destroyed[world if event["everything"] else _group_id(event)] = event
-        elif kind == "gpu":
+        member.note(event)
+        if event["kind"] == "gpu":
             self.channels[_channel_id(event)].members[member.rank].gpu = (event["gpu"], event["site"])
-        elif kind == "short":
-            member.short = event
-        elif kind == "transport":
-            member.transport = event
 
     def attach(self, member: Member, event: Event, reader: RingReader) -> None:
         identity = _channel_id(event)
@@ -116,10 +76,11 @@ class Attempt:
                 for process in (member.process, *member.workers):
                     process.ask_for_stack()
 
-    def release_finished_channels(self, before_ns: int) -> Iterable[str]:
-        """Let go of the channels that every member had destroyed by the last clean look, and give their files."""
+    def release_finished_groups(self, before_ns: int) -> list[str]:
+        """Let go of the groups that every member had destroyed by the last clean look, and give their files."""
+        paths = []
         for identity, channel in list(self.channels.items()):
-            gone = {identity.id, GroupId(identity.id.generation, "", 0)}
+            gone = {identity.id, world_of(identity.id)}
             members = [self.members[rank] for rank in channel.group.members if rank in self.members]
             times = [
                 min((member.destroyed[key]["at"] for key in gone & member.destroyed.keys()), default=before_ns)
@@ -128,7 +89,11 @@ class Attempt:
             if max(times, default=0) < before_ns:
                 self._past_crossings = [*self._past_crossings, *channel.settled_crossings()][-256:]
                 self._missed += channel.missed
-                yield from self.channels.pop(identity).paths()
+                paths += self.channels.pop(identity).paths()
+        followed = {identity.id for identity in self.channels}
+        for member in self.members.values():
+            member.forget_old_groups(followed)
+        return paths
 
     def crossings(self) -> tuple[Crossing, ...]:
         live = (crossing for channel in self.channels.values() for crossing in channel.settled_crossings())
@@ -160,9 +125,8 @@ class Attempt:
         for rank, member in self.members.items():
             channels = [channel for channel in self.channels.values() if rank in channel.members]
             on_nccl = any(channel.id.backend == "nccl" for channel in channels)
-            in_setup = any(definition["state"] == "inside" for definition in member.definitions.values())
             is_awake = member.process.activity(member.process.position().stack) != "sleeping"
-            if in_setup or any(channel.holds(rank) for channel in channels) or (on_nccl and is_awake):
+            if member.is_setting_up or any(channel.holds(rank) for channel in channels) or (on_nccl and is_awake):
                 held.append(member.process)
         return held
 

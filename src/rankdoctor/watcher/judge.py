@@ -36,7 +36,7 @@ class Judge:
         if self.court.closed:
             return False
         members, standing = self.attempt.members.values(), self.court.ruling.evidence
-        news = self.attempt.news() + sum(len(member.destroyed) for member in members)
+        news = self.attempt.news() + sum(member.departures for member in members)
         urgent = news != self._news or self.court.is_settling or self._is_suspect()
         quiet = any(clock_s - member.progress_s >= QUIET_S for member in members) and self.attempt.size != 1
         open_case = standing.stall or standing.cycle or self._has_new_crossings()

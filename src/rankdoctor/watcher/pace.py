@@ -9,8 +9,9 @@ from rankdoctor.model.calls import Group
 from rankdoctor.model.snapshot import ChannelId
 from rankdoctor.model.waits import Straggler
 from rankdoctor.watcher import linux
-from rankdoctor.watcher.attempt import Attempt, Member
+from rankdoctor.watcher.attempt import Attempt
 from rankdoctor.watcher.channel import REACH, Channel
+from rankdoctor.watcher.member import Member
 from rankdoctor.watcher.rings import RingReader
 from rankdoctor.wire import page, ring
 

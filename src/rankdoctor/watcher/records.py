@@ -4,7 +4,8 @@ import contextlib
 import os
 from collections import deque
 
-from rankdoctor.watcher.attempt import Attempt, Member
+from rankdoctor.watcher.attempt import Attempt
+from rankdoctor.watcher.member import Member
 from rankdoctor.watcher.process import Process
 from rankdoctor.watcher.rings import RingReader
 from rankdoctor.watcher.sites import Sites

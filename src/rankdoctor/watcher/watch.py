@@ -185,7 +185,7 @@ class Watch:
             if outcome and fellowship:
                 outcome = fellowship.with_losses(outcome, case.judge.scene)
         if outcome and not outcome.findings and not case.judge.court.is_settling:
-            self.records.remove_files(list(case.attempt.release_finished_channels(before_ns)))
+            self.records.remove_files(case.attempt.release_finished_groups(before_ns))
         return outcome if outcome != case.outcome else None
 
     def _last_word(self, case: Case, exit_code: int | None) -> Outcome:

@@ -1,0 +1,76 @@
+"""A process in its role as one rank, with the groups that it has made and destroyed."""
+
+from collections.abc import Collection
+
+from rankdoctor.model.snapshot import GroupId
+from rankdoctor.watcher.process import Process
+from rankdoctor.wire.journal import Event
+
+KEPT_DESTROYED = 64
+
+
+def group_id(event: Event) -> GroupId:
+    return GroupId(event["generation"], event["name"], event["incarnation"])
+
+
+def world_of(group: GroupId) -> GroupId:
+    return GroupId(group.generation, "", 0)
+
+
+class Member:
+    def __init__(self, rank: int, process: Process) -> None:
+        self.rank = rank
+        self.process = process
+        self.workers: list[Process] = []
+        self.definitions: dict[GroupId, Event] = {}
+        self.destroyed: dict[GroupId, Event] = {}
+        self.departures = 0
+        """How often it has destroyed a group."""
+        self.short: Event | None = None
+        self.transport: Event | None = None
+        """The backend that it asked for, and its variables at that moment."""
+        self.events = 0
+        self.progress = -1
+        self.progress_s = 0.0
+        """When, on the watcher's clock, it last began or ended a call."""
+        self._inside: list[Event] = []
+
+    @property
+    def has_left(self) -> bool:
+        worlds = [group for group in self.definitions if not group.name]
+        return bool(worlds) and worlds[-1] in self.destroyed
+
+    @property
+    def is_setting_up(self) -> bool:
+        return bool(self._inside)
+
+    def note(self, event: Event) -> None:
+        self.events += 1
+        kind = event["kind"]
+        if kind == "entering":
+            self._inside.append({**event, "state": "inside"})
+            self.definitions[group_id(event)] = self._inside[-1]
+        elif kind == "entered":
+            while self._inside:
+                self._inside.pop()["state"] = "failed" if event["failed"] else "done"
+        elif kind == "left":
+            self.destroyed[world_of(group_id(event)) if event["everything"] else group_id(event)] = event
+            self.departures += 1
+        elif kind == "short":
+            self.short = event
+        elif kind == "transport":
+            self.transport = event
+
+    def forget_old_groups(self, followed: Collection[GroupId]) -> None:
+        """Keep the latest groups that it destroyed, those that it still has, and those whose calls are `followed`."""
+        if len(self.destroyed) <= 2 * KEPT_DESTROYED:
+            return
+        needed = {*followed, *map(world_of, followed)}
+        before_ns = list(self.destroyed.values())[-KEPT_DESTROYED]["at"]
+        old = {group for group, event in self.destroyed.items() if event["at"] < before_ns and group not in needed}
+        for group, event in list(self.definitions.items()):
+            is_others = event["members"] and self.rank not in event["members"] and event["at"] < before_ns
+            if group in old or world_of(group) in old or (is_others and group not in needed):
+                del self.definitions[group]
+        for group in old:
+            del self.destroyed[group]
