@@ -11,6 +11,7 @@ from live.launching import HARNESS, RANKDOCTOR
 from rigs import MINI_SLURM, needs_slurm
 
 from attach.attaching import FINDS_SCENARIOS, attach, code_for, forked, settled_report, until_all_reach
+from rankdoctor.attach.processes import thread_names
 
 WITHOUT_PTRACE = ["setpriv", "--bounding-set=-sys_ptrace", "--inh-caps=-sys_ptrace"]
 
@@ -48,7 +49,10 @@ def test_a_job_is_judged_in_each_of_its_states_and_then_ends_well(start):
 
 def test_main_threads_that_rest_are_judged_by_what_else_happens(start):
     job = start(forked("works_out_of_sight"), env=FINDS_SCENARIOS)
-    for phase, status in (("stepping", "ok"), ("polling", "undecided"), ("copying", "running")):
+    until_all_reach(job, "stepping")
+    threads = [name for process in job.processes() for name in thread_names(process.pid).values()]
+    between_steps = "ok" if "pt_gloo_runloop" in threads else "undecided"  # older torch leaves them unnamed
+    for phase, status in (("stepping", between_steps), ("polling", "undecided"), ("copying", "running")):
         until_all_reach(job, phase)
         tries = (json.loads(attach("--json", job.process.pid).stdout)["status"] for _ in range(3))
         assert status in tries, phase

@@ -7,10 +7,14 @@ from dataclasses import replace
 
 import pytest
 
+from rankdoctor.cluster.inquiry import Inquiry
+from rankdoctor.cluster.messages import Board, Digest
 from rankdoctor.diagnose.network import Network, partners
 from rankdoctor.model.network import Card, Choice, Interface, Knock, Survey
+from rankdoctor.model.report import Finding
 from rankdoctor.probes.interfaces import nccl_matches
 from rankdoctor.probes.sockets import Listener, knock_on
+from rankdoctor.watcher.outcome import Outcome
 
 
 def node(number, chosen="eth0", lan="eth0"):
@@ -67,6 +71,21 @@ def test_gloo_may_get_through_a_firewall_on_one_node(ways, backend, impassable):
         Knock(one, 1 - one, cards[1 - one].interfaces[0], "silent" if one < ways else "reached") for one in (0, 1)
     ]
     assert Network(Survey(cards, tuple(knocks))).is_impassable(backend, by_choice=True) == impassable
+
+
+@pytest.mark.parametrize(("chosen", "in_use", "stops"), [(None, False, False), (1, False, False), (1, True, True)])
+def test_a_stale_gloo_setting_stops_an_nccl_job_only_if_its_ranks_act_on_it(chosen, in_use, stops):
+    digests, board, inquiry = {}, Board(), Inquiry(1, 0, wait=7)
+    for number, card in enumerate([node(0), node(1)]):
+        gloo = Choice("gloo", chosen and card.interfaces[chosen], "mgmt", in_use)
+        results = zip(node(1 - number).interfaces, ("reached", "silent"), strict=True)
+        knocks = [Knock(number, 1 - number, *result) for result in results]
+        digests[card.host] = Digest(survey=1, card=replace(card, choices=(*card.choices, gloo)), knocks=knocks)
+    while inquiry.is_running:
+        inquiry.advance(digests, board, 0)
+    slow_start = Finding("rank-stuck", "warning", "possible", "", "")
+    outcome = inquiry.applied(Outcome((slow_start,), wait=7, transport="at-start", connecting=True))
+    assert (outcome.stop, outcome.findings[0].cause) == (stops, "wrong-interface" if stops else "rank-stuck")
 
 
 def test_interfaces_with_different_names_get_no_common_setting():
