@@ -24,6 +24,7 @@ class Suite:
     """One test, judged by its exit code and its `result` lines, as opposed to a file of PyTorch's tests."""
     share: str = "0/1"
     only: tuple[str, ...] = ()
+    times: int = 1
 
     @property
     def name(self):
@@ -32,7 +33,8 @@ class Suite:
     def command(self):
         script = [sys.executable, str(self.file)]
         if not self.is_program:
-            script[1:] = [str(HERE / "torch_tests.py"), str(self.file), "--share", self.share, "--only", *self.only]
+            choice = ["--share", self.share, "--times", str(self.times), "--only", *self.only]
+            script[1:] = [str(HERE / "torch_tests.py"), str(self.file), *choice]
         if not self.ranks:
             return script
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]

@@ -7,6 +7,7 @@ tests that were written for several GPUs on the ranks that it is given, on Gloo 
 import argparse
 import contextlib
 import io
+import itertools
 import json
 import multiprocessing
 import os
@@ -54,16 +55,16 @@ def name_of(test):
     return test.id().partition(".")[2]
 
 
-def run_forked(test, limit_s):
+def run_forked(test, name, limit_s):
     def run():
         os.setpgrp()
-        say(ends=name_of(test), outcome=outcome_of(test))
+        say(ends=name, outcome=outcome_of(test))
 
     process = multiprocessing.Process(target=run)
     process.start()
     process.join(limit_s)
     if process.exitcode != 0:
-        say(ends=name_of(test), outcome="crashed" if process.exitcode else "timed out")
+        say(ends=name, outcome="crashed" if process.exitcode else "timed out")
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     time.sleep(0.15)  # lets the watcher see one test end before the next begins
@@ -78,7 +79,7 @@ def fork_ranks():
     return [(r'(MASTER_PORT"\] = )"\d+"', rf'\1"{common_utils.find_free_port()}"')]
 
 
-def run_here(test, limit_s):
+def run_here(test, name, limit_s):
     dist.barrier()
     signal.alarm(limit_s)
     torch._dynamo.reset()
@@ -86,7 +87,7 @@ def run_here(test, limit_s):
     dist.all_gather_object(outcomes, outcome_of(test))
     signal.alarm(0)
     if dist.get_rank() == 0:
-        say(ends=name_of(test), outcome=outcomes[0] if len(set(outcomes)) == 1 else "failed")
+        say(ends=name, outcome=outcomes[0] if len(set(outcomes)) == 1 else "failed")
 
 
 def share_ranks():
@@ -136,6 +137,7 @@ def main():
     parser.add_argument("file", type=Path)
     parser.add_argument("--share", default="0/1", help="which of how many equal shares of the tests")
     parser.add_argument("--only", nargs="*", help="names of tests")
+    parser.add_argument("--times", type=int, default=1, help="for each test")
     parser.add_argument("--limit", type=int, default=40, help="seconds for one test")
     arguments = parser.parse_args()
     vars(common_utils).setdefault("NO_MULTIPROCESSING_SPAWN", False)  # older tests import it
@@ -145,11 +147,12 @@ def main():
     else:
         tests, run = load(arguments.file, fork_ranks()), run_forked
     share, shares = map(int, arguments.share.split("/"))
-    for test in tests[share::shares]:
-        if not arguments.only or name_of(test) in arguments.only:
-            if os.environ.get("RANK", "0") == "0":
-                say(begins=name_of(test))
-            run(test, arguments.limit)
+    chosen = [test for test in tests[share::shares] if not arguments.only or name_of(test) in arguments.only]
+    for test, turn in itertools.product(chosen, range(arguments.times)):
+        name = name_of(test) + f" #{turn + 1}" * bool(turn)
+        if os.environ.get("RANK", "0") == "0":
+            say(begins=name)
+        run(test, name, arguments.limit)
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
