@@ -46,6 +46,11 @@ def slow_data(rank, size):
     train(read_s=0.09 if rank == 1 else 0.005)
 
 
+def slow_data_for_longer(rank, size):
+    for _ in range(2):
+        slow_data(rank, size)
+
+
 def slow_work(rank, size):
     train(work_s=0.07 if rank == 1 else 0.005)
 

@@ -4,9 +4,15 @@ import random
 
 import pytest
 
-from rankdoctor.match.pace import GroupPace, Lateness, Profile, find_straggler
+from rankdoctor.cluster.answers import Answer, Unpacker, pack
+from rankdoctor.cluster.messages import decode, encode
+from rankdoctor.match.pace import GroupPace, Lateness, find_straggler, straggler_by_samples
+from rankdoctor.match.profile import Profile
 from rankdoctor.model.calls import Call, Group
+from rankdoctor.model.habits import Habits
+from rankdoctor.model.snapshot import Scene, Snapshot
 from rankdoctor.model.source import Frame
+from rankdoctor.model.waits import LateRank
 from rankdoctor.watcher.pace import _latest, _slow_steps
 
 SECOND = 10**9
@@ -83,7 +89,7 @@ def test_memory_is_bounded():
     for line in range(2000):
         lateness.add(SECOND, Call("barrier", stack=(Frame("train.py", line),)))
         profile.add((Frame("train.py", line),), line, False)
-    assert max(len(lateness.by_call), len(lateness.longest), len(profile.lines)) <= 256
+    assert max(len(lateness.by_call), len(lateness.longest), len(profile.counts)) <= 256
 
 
 def test_skipping_bursts_of_calls_misses_no_long_step():
@@ -94,3 +100,46 @@ def test_skipping_bursts_of_calls_misses_no_long_step():
         columns = [[at - rng.randrange(10**4) for at in times], times]
         steps = _slow_steps(columns, 0, len(times) - 1, _latest(columns, 0), _latest(columns, -1))
         assert list(steps) == [at for at in range(1, len(times)) if times[at] - times[at - 1] > 5 * 10**6]
+
+
+def sampled(seed, loading, steps=300, download=0, runs_ahead=False, unscheduled=0.0, size=None):
+    """Each rank loads for its share of a step and then waits for the slowest. First, rank 0 alone downloads."""
+    chance, ranks = random.Random(seed), {}
+    for rank, share in enumerate(loading):
+        profile = Profile()
+        for spell in [-1] * download + list(range(steps)):
+            moment = chance.random()
+            loads = rank == 0 if spell < 0 else moment < share
+            profile.add((LOAD if loads else STEP, MAIN), spell, loads)
+            profile.waiting.add(not loads and (spell < 0 or moment < max(loading) + 0.1), spell)
+        spent = profile.waiting.spent(), profile.without_gpu.spent()
+        habits = Habits(60, *spent, unscheduled, runs_ahead, profile.lines())
+        ranks[rank] = Snapshot(rank, "host", LateRank(rank, "blocked", False), habits=habits)
+    received = Unpacker().unpack(decode(encode(pack(1, "host", ranks, (), {})), Answer), 0)
+    return straggler_by_samples(Scene(size or len(ranks), received))
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_samples_alone_name_the_slow_rank_with_its_share_and_line(runs_ahead):
+    for seed in range(30):
+        size = random.Random(seed).randint(2, 8)
+        slow = sampled(seed, [0.6 if rank == seed % size else 0.1 for rank in range(size)], runs_ahead=runs_ahead)
+        assert (slow.rank, slow.stack[0], slow.at_most) == (seed % size, LOAD, runs_ahead), seed
+        assert slow.share == pytest.approx(0.5, abs=0.15), seed
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"loading": [0.4, 0.4], "steps": 12},
+        {"loading": [0.4, 0.4], "steps": 60},
+        {"loading": [0.4, 0.4], "steps": 100, "download": 300},
+        {"loading": [0.7, 0.7, 0.1], "steps": 100},
+        {"loading": [0.7, 0.1], "steps": 100, "unscheduled": 0.6},
+        {"loading": [0.7, 0.1], "steps": 100, "size": 3},
+    ],
+    ids=["very short", "short", "a download", "two alike", "a busy machine", "a rank unseen"],
+)
+def test_samples_alone_blame_nobody_by_chance(job, runs_ahead):
+    assert not any(sampled(seed, runs_ahead=runs_ahead, **job) for seed in range(60))

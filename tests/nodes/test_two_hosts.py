@@ -17,6 +17,15 @@ def test_a_healthy_job_hears_nothing(hosts):
     assert [line.split()[0] for line in ours] == ["result"], hosts.logs
 
 
+def test_a_straggler_on_another_node_gets_the_same_note_on_both(hosts):
+    shifted = "unshare --time --monotonic $((HOST_INDEX * 500000)) --fork"
+    hosts.run(f"{shifted} {run(STATIC, HARNESS, 'pace.slow_data_for_longer')}")
+    finding = hosts.common_finding()
+    assert (hosts.codes, finding["cause"], finding["severity"]) == ([0, 0], "slow-rank", "note")
+    assert (finding["ranks"], finding["hosts"]) == ([1], ["host1"])
+    assert finding["locations"][0]["code"] == "time.sleep(self.read_s)"
+
+
 def test_a_mismatch_is_named_although_the_clocks_differ_by_days(hosts):
     shifted = "unshare --time --monotonic $((HOST_INDEX * 500000)) --fork"
     layout = f"{STATIC} --nproc-per-node $((1 + HOST_INDEX))"

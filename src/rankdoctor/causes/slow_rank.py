@@ -33,9 +33,13 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
 
 def _straggler(slow: Straggler) -> Finding:
     who, others = f"rank {slow.rank}", name_ranks(set(slow.group.members) - {slow.rank})
-    call = f"{call_name(slow.call)}{place_of(slow.call.stack)}"
+    call = f"{call_name(slow.call)}{place_of(slow.call.stack)}" if slow.call else "collectives"
     why = f": it spends longer than the others{place_of(slow.stack)}" if slow.stack else f" in {call}"
-    facts = [f"came last, alone, to {slow.times:,} collectives on {group_name(slow.group)} in {slow.run_s:.0f} s"]
+    if slow.call:
+        facts = [f"came last, alone, to {slow.times:,} collectives on {group_name(slow.group)} in {slow.run_s:.0f} s"]
+    else:
+        how = "held up by its host more" if slow.at_most else "in a collective less"
+        facts = [f"was found {how} often than any other rank, in {slow.times:,} samples over {slow.run_s:.0f} s"]
     if slow.at_most:
         facts.append("was loading data or sleeping meanwhile; the GPUs may have had work queued for part of that time")
     return Finding(
@@ -48,7 +52,7 @@ def _straggler(slow: Straggler) -> Finding:
         ranks=(slow.rank,),
         locations=(
             *locate([slow.rank], slow.stack, "spends longer here", 3),
-            *locate([slow.rank], slow.call.stack, "comes last here"),
+            *locate([slow.rank], slow.call.stack if slow.call else (), "comes last here"),
         ),
         evidence=tuple(Quote(who, None, fact) for fact in facts),
     )

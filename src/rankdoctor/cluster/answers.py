@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from rankdoctor.model.calls import Call
+from rankdoctor.model.habits import Habits, Line
 from rankdoctor.model.ranks import Ending, ShortBackward
 from rankdoctor.model.snapshot import Caught, ChannelId, Definition, GroupId, Made, Members, Route, Snapshot, Track
 from rankdoctor.model.source import Stack
@@ -60,6 +61,13 @@ class _TrackRow(Struct, array_like=True, gc=False):
     first_stack: int
 
 
+class _LineRow(Struct, array_like=True, gc=False):
+    stack: int
+    share: float
+    share_without_gpu: float
+    recurs: bool
+
+
 class _RankRow(Struct, array_like=True, gc=False):
     rank: int
     pid: int | None
@@ -76,6 +84,9 @@ class _RankRow(Struct, array_like=True, gc=False):
     caught: tuple[Caught, ...]
     short_backward: ShortBackward | None
     sees_handlers: bool = False
+    habits: Habits | None = None
+    """Without its lines."""
+    lines: tuple[_LineRow, ...] = ()
 
 
 class Answer(Struct):
@@ -119,6 +130,9 @@ class _Packer:
             self.part(track.first_stack),
         )
 
+    def line(self, line: Line) -> _LineRow:
+        return _LineRow(self.part(line.stack), round(line.share, 3), round(line.share_without_gpu, 3), line.recurs)
+
     def rank(self, snapshot: Snapshot) -> _RankRow:
         now = _with(snapshot.now, rank=0, pid=None)
         definitions = list(snapshot.definitions.items())
@@ -141,6 +155,8 @@ class _Packer:
             snapshot.caught[-_MOST_CAUGHT:],
             snapshot.short_backward,
             snapshot.sees_handlers,
+            snapshot.habits and _with(snapshot.habits, lines=()),
+            tuple(map(self.line, snapshot.habits.lines if snapshot.habits else ())),
         )
 
 
@@ -204,6 +220,9 @@ class Unpacker:
             return definition
         return replace(definition, call=_with(definition.call, at_ns=at_ns + self._shift_ns))
 
+    def _line(self, row: _LineRow) -> Line:
+        return Line(self._part(row.stack, Stack), row.share, row.share_without_gpu, row.recurs)
+
     def _shifted(self, value: _T) -> _T:
         return _with(value, at_ns=value.at_ns + self._shift_ns)  # type: ignore[attr-defined]
 
@@ -224,6 +243,7 @@ class Unpacker:
             row.short_backward,
             self._part(row.last_seen, Stack),
             row.sees_handlers,
+            row.habits and _with(row.habits, lines=tuple(map(self._line, row.lines))),
         )
 
 

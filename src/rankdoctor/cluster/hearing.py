@@ -20,6 +20,7 @@ _PAUSE_S = (0.4, 60.0)
 _MOST_SUSPECTS = 8
 _MOST_CROSSINGS = 64
 _MOST_FRONTIERS = 16
+_SPARE_REFERENCES = 256
 _DEEP_CALLS = 64 * DEEP
 """Over all ranks."""
 
@@ -32,6 +33,7 @@ class Hearing:
         self.ranks: set[int] = set()
         self._limits = limits
         self._references: dict[str, Reference] = {}
+        self._most_references = _SPARE_REFERENCES
         self._compared: dict[str, tuple[int, bytes]] = {}
         self._suspects: dict[str, set[int]] = {}
         self._crossing_at: dict[tuple[str, int], Crossing | None] = {}
@@ -60,6 +62,14 @@ class Hearing:
             self._suspect(key, positions)
         for key, positions in progress.crossings.items():
             self._cross(key, positions)
+        if len(self._references) > self._most_references:
+            self._forget_released_channels()
+
+    def _forget_released_channels(self) -> None:
+        live = {key for progress in self.nodes.values() for key in progress.stretches}
+        for key in self._references.keys() - live:
+            del self._references[key], self._compared[key]
+        self._most_references = 2 * len(live) + _SPARE_REFERENCES
 
     def _compare(self, key: str, stretch: Stretch) -> None:
         try:

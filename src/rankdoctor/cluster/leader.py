@@ -10,6 +10,7 @@ from rankdoctor.cluster.inquiry import Inquiry
 from rankdoctor.cluster.messages import Ask, Board, Digest, decode, encode
 from rankdoctor.cluster.node import Node, Step, results
 from rankdoctor.cluster.outcomes import wiring_outcome, with_losses
+from rankdoctor.match.pace import straggler_by_samples
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import has_error
 from rankdoctor.model.snapshot import Scene, Snapshot
@@ -17,7 +18,7 @@ from rankdoctor.model.text import name_ranks
 from rankdoctor.model.wiring import LostNode, Wiring
 from rankdoctor.readers.memory import no_collection
 from rankdoctor.watcher.court import Limits
-from rankdoctor.watcher.outcome import Outcome, concluded, ongoing, outcome_of
+from rankdoctor.watcher.outcome import Outcome, concluded, ongoing, outcome_of, with_straggler
 
 _NODES_PER_SECOND = 4096
 """The period grows with the job, so that the store sees at most this many digests a second."""
@@ -210,9 +211,10 @@ class Leader:
         if self._at_signal is None:
             court.conclude(scene, evidence, clock_s)
             exit_code = next(filter(None, codes), None if self._ruling.stop else 0)
-            self._ruling = with_losses(
-                concluded(court, exit_code, self._add_output), scene, lost * bool(exit_code), self._limits
-            )
+            outcome = concluded(court, exit_code, self._add_output)
+            if exit_code == 0 and not outcome.findings:
+                outcome = with_straggler(outcome, court, straggler_by_samples(scene))
+            self._ruling = with_losses(outcome, scene, lost * bool(exit_code), self._limits)
         # Once this node has gone, nothing could tell the others to stop.
         failed = has_error(self._ruling.findings)
         self._ruling = replace(self._ruling, stop=failed)

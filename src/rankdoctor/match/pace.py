@@ -1,10 +1,15 @@
 """Adds up who kept whom waiting over a whole run, and decides whether one rank stands out."""
 
+import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
+from rankdoctor.match.profile import FEWEST_TIMES, MOST_PLACES, ONE_OFFS, Profile
 from rankdoctor.model.calls import Call, Group
+from rankdoctor.model.habits import Line
+from rankdoctor.model.snapshot import Scene
 from rankdoctor.model.source import Stack
 from rankdoctor.model.waits import Straggler
 
@@ -14,10 +19,7 @@ SHORTEST_WAIT_NS = 5 * 10**6
 _LEAST_SHARE = 0.2
 _LEAST_NS = 10**9
 _LEAD_OVER_NEXT = 3
-_ONE_OFFS = 3
-"""The longest waits are left out: a download, a compilation or a last checkpoint is not a rank's pace."""
-_FEWEST_TIMES = 4
-_MOST_PLACES = 256
+_STANDARD_ERRORS = 3
 _SAME_CAUSE = 0.7
 """A line stands for its caller when it has this much of the caller's samples."""
 
@@ -37,8 +39,8 @@ class Lateness:
 
     def add(self, wait_ns: int, call: Call) -> None:
         self.total_ns, self.times = self.total_ns + wait_ns, self.times + 1
-        self.longest = sorted([*self.longest, wait_ns])[-_ONE_OFFS:]
-        if call in self.by_call or len(self.by_call) < _MOST_PLACES:
+        self.longest = sorted([*self.longest, wait_ns])[-ONE_OFFS:]
+        if call in self.by_call or len(self.by_call) < MOST_PLACES:
             self.by_call[call] += wait_ns
 
 
@@ -47,38 +49,6 @@ class GroupPace:
     late: dict[int, Lateness] = field(default_factory=dict)
     ahead_ns: Counter[int] = field(default_factory=Counter)
     """How long each rank had been in a call that some member had not made."""
-
-
-@dataclass
-class _Line:
-    stack: Stack
-    samples: int = 0
-    without_gpu: int = 0
-    spells: int = 0
-    spell: int | None = None
-
-
-class Profile:
-    """How often each of a rank's lines, or something that it called, was seen to be running."""
-
-    def __init__(self) -> None:
-        self.samples = 0
-        self.lines: dict[str, _Line] = {}
-        self.unscheduled_ns = 0
-        """How long the rank was ready to run and had no processor."""
-
-    def add(self, stack: Stack, spell: int, without_gpu: bool) -> None:
-        """`spell` changes with each collective. `without_gpu`: whatever holds the rank here, it is not its GPU."""
-        self.samples += 1
-        for place, depth in {frame.place: depth for depth, frame in enumerate(stack)}.items():
-            if place in self.lines or len(self.lines) < _MOST_PLACES:
-                line = self.lines.setdefault(place, _Line(stack[depth:]))
-                line.samples, line.without_gpu = line.samples + 1, line.without_gpu + without_gpu
-                line.spells, line.spell = line.spells + (spell != line.spell), spell
-
-    def share(self, place: str, without_gpu: bool) -> float:
-        line = self.lines.get(place)
-        return (line.without_gpu if without_gpu else line.samples) / self.samples if line else 0.0
 
 
 def find_straggler(
@@ -95,12 +65,12 @@ def find_straggler(
             passed_on_ns = sum(one.ahead_ns[rank] for other, one in groups.items() if other != group)
             own_ns = late.usual_ns - runner_up_ns - passed_on_ns - profiles[rank].unscheduled_ns
             usual_run_ns = run_ns - sum(late.longest)
-            recurs = late.times >= _ONE_OFFS + _FEWEST_TIMES and late.usual_ns >= _LEAD_OVER_NEXT * runner_up_ns
+            recurs = late.times >= ONE_OFFS + FEWEST_TIMES and late.usual_ns >= _LEAD_OVER_NEXT * runner_up_ns
             if not recurs or own_ns < max(_LEAST_NS, _LEAST_SHARE * usual_run_ns):
                 continue
-            others = [profiles[member] for member in group.members if member != rank]
+            others = [profiles[member].lines() for member in group.members if member != rank]
             share = late.usual_ns / usual_run_ns
-            stack, seen_share = _telling_line(profiles[rank], others, runs_ahead)
+            stack, seen_share = _telling_line(profiles[rank].lines(), others, runs_ahead)
             if runs_ahead:
                 share = min(share, seen_share)
             if share >= _LEAST_SHARE:
@@ -110,13 +80,39 @@ def find_straggler(
     return max(found, key=lambda straggler: straggler.share, default=None)
 
 
-def _telling_line(profile: Profile, others: Collection[Profile], without_gpu: bool) -> tuple[Stack, float]:
+def straggler_by_samples(scene: Scene) -> Straggler | None:
+    """For ranks that share no clock. On Gloo it waits less than any other, and on NCCL it loads or sleeps more."""
+    habits = {rank: one.habits for rank, one in scene.ranks.items() if one.habits and one.trusted}
+    if not 1 < len(habits) == scene.size:
+        return None
+    runs_ahead = any(one.runs_ahead for one in habits.values())
+    spent = {rank: one.without_gpu if runs_ahead else one.waiting for rank, one in habits.items()}
+    rank = max(spent, key=lambda one: spent[one].usual_share if runs_ahead else -spent[one].share)
+    own, moments = habits.pop(rank), min(one.moments for one in spent.values())
+    if runs_ahead:
+        share = own.without_gpu.usual_share - max(spent[other].share for other in habits)
+    else:
+        share = min(spent[other].usual_share for other in habits) - own.waiting.share
+    by_chance = _STANDARD_ERRORS * math.sqrt(0.5 / max(moments, 1))  # at worst, for a difference of two shares
+    if share - own.unscheduled_share < max(_LEAST_SHARE, by_chance):
+        return None
+    stack, seen_share = _telling_line(own.lines, [one.lines for one in habits.values()], runs_ahead)
+    stack = stack if seen_share >= share / 3 else ()
+    everyone = Group("", tuple(range(scene.size)), True)
+    return Straggler(rank, everyone, None, share, moments, own.run_s, stack, runs_ahead)
+
+
+def _telling_line(own: Sequence[Line], others: Iterable[Sequence[Line]], without_gpu: bool) -> tuple[Stack, float]:
     """The line on which a rank spends more time than any of the others, again and again, and how much more."""
+    share_of = attrgetter("share_without_gpu" if without_gpu else "share")
+    elsewhere: dict[str, float] = {}
+    for line in (line for lines in others for line in lines if line.stack):
+        elsewhere[line.stack[0].place] = max(share_of(line), elsewhere.get(line.stack[0].place, 0.0))
     excess = {
-        place: profile.share(place, without_gpu) - max(other.share(place, without_gpu) for other in others)
-        for place, line in profile.lines.items()
-        if line.spells >= _FEWEST_TIMES
+        line.stack: share_of(line) - elsewhere.get(line.stack[0].place, 0.0)
+        for line in own
+        if line.recurs and line.stack
     }
     most = max(excess.values(), default=0.0)
-    stacks: Sequence[Stack] = [profile.lines[place].stack for place in excess if excess[place] >= _SAME_CAUSE * most]
+    stacks = [stack for stack in excess if excess[stack] >= _SAME_CAUSE * most]
     return (max(stacks, key=len), most) if most > 0 else ((), 0.0)

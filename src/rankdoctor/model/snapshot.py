@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from rankdoctor.model.calls import Call, Group
+from rankdoctor.model.habits import Habits
 from rankdoctor.model.ranks import Ending, Raised, ShortBackward
 from rankdoctor.model.source import Stack
 from rankdoctor.model.waits import LateRank
@@ -132,6 +133,8 @@ class Snapshot:
     last_seen: Stack = ()
     sees_handlers: bool = True
     """`caught` has every exception that the script caught, not only those that passed through the guard."""
+    habits: Habits | None = None
+    """Only at the last look."""
 
     def departure(self, group: GroupId) -> Ending | None:
         """How it left a group of its own free will, if it has."""

@@ -79,11 +79,12 @@ class Straggler:
 
     rank: int
     group: Group
-    call: Call
-    """The one for which it was late longest."""
+    call: Call | None
+    """The one for which it was late longest. None where only samples were compared."""
     share: float
     """Of the run's time."""
     times: int
+    """How often it was late, or else how many samples there were."""
     run_s: float
     stack: Stack = ()
     """Where it spent more time than the others."""

@@ -17,6 +17,7 @@ from rankdoctor.watcher.channel import Channel
 from rankdoctor.watcher.endings import ending_of
 from rankdoctor.watcher.member import Member, group_id, world_of
 from rankdoctor.watcher.process import Position, Process
+from rankdoctor.watcher.profiles import Profiles
 from rankdoctor.watcher.rings import RingReader
 from rankdoctor.watcher.sites import Sites
 from rankdoctor.watcher.standstill import awaited_by
@@ -46,6 +47,7 @@ class Attempt:
         self.is_only_work = True
         """The command has run no other job, and no earlier attempt that got past its start."""
         self.sites = sites
+        self.profiles = Profiles(sites)
         self._past_crossings: list[Crossing] = []
         self._missed = 0
 
@@ -75,6 +77,7 @@ class Attempt:
             elif clock_s - member.progress_s > _ASK_FOR_STACK_AFTER_S:
                 for process in (member.process, *member.workers):
                     process.ask_for_stack()
+        self.profiles.follow(self.members.values(), self.channels.values(), self.size, clock_s)
 
     def release_finished_groups(self, before_ns: int) -> list[str]:
         """Let go of the groups that every member had destroyed by the last clean look, and give their files."""
@@ -194,6 +197,7 @@ class Attempt:
             else None,
             last_seen=position.stack,
             sees_handlers=process.sees_handlers,
+            habits=self.profiles.habits(member.rank) if final else None,
         )
 
     def _definition(self, event: Event) -> Definition:

@@ -4,7 +4,7 @@ from rankdoctor.model.evidence import Evidence
 from rankdoctor.watcher.attempt import Attempt
 from rankdoctor.watcher.court import Limits
 from rankdoctor.watcher.judge import Judge
-from rankdoctor.watcher.outcome import AddOutput, Outcome, concluded, ongoing, outcome_of
+from rankdoctor.watcher.outcome import AddOutput, Outcome, concluded, ongoing, outcome_of, with_straggler
 from rankdoctor.watcher.pace import Pace
 from rankdoctor.watcher.process import Process
 
@@ -41,6 +41,6 @@ class Case:
         else:
             court.conclude(*self.judge.look(clock_s, final=True), clock_s)
         outcome = concluded(court, None if self.stopped and not exit_code else exit_code, add_output)
-        if exit_code == 0 and not outcome.findings and (straggler := self._pace.straggler()):
-            return outcome_of(Evidence(court.ruling.evidence.ranks, gaps=outcome.gaps, straggler=straggler))
+        if exit_code == 0 and not outcome.findings:
+            return with_straggler(outcome, court, self._pace.straggler())
         return outcome

@@ -54,6 +54,9 @@ class Channel:
         """A number that changes whenever the rank begins or ends a call."""
         return sum(reader.issued * 4 + reader.words[ring.STATE] % 4 for reader in self._readers(rank))
 
+    def count(self, rank: int) -> int:
+        return sum(reader.count for reader in self._readers(rank))
+
     def holds(self, rank: int) -> bool:
         return any(reader.words[ring.STATE] or reader.words[ring.SPAN_AT] for reader in self._readers(rank))
 

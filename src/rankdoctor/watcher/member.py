@@ -34,11 +34,11 @@ class Member:
         self.progress_s = 0.0
         """When, on the watcher's clock, it last began or ended a call."""
         self._inside: list[Event] = []
+        self._world: GroupId | None = None
 
     @property
     def has_left(self) -> bool:
-        worlds = [group for group in self.definitions if not group.name]
-        return bool(worlds) and worlds[-1] in self.destroyed
+        return self._world in self.destroyed
 
     @property
     def is_setting_up(self) -> bool:
@@ -50,6 +50,7 @@ class Member:
         if kind == "entering":
             self._inside.append({**event, "state": "inside"})
             self.definitions[group_id(event)] = self._inside[-1]
+            self._world = self._world if event["name"] else group_id(event)
         elif kind == "entered":
             while self._inside:
                 self._inside.pop()["state"] = "failed" if event["failed"] else "done"

@@ -12,6 +12,7 @@ from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.picture import Picture
 from rankdoctor.model.report import Finding
 from rankdoctor.model.text import shorten
+from rankdoctor.model.waits import Straggler
 from rankdoctor.watcher.court import Court
 
 AddOutput = Callable[[Evidence], Evidence]
@@ -65,6 +66,13 @@ def concluded(court: Court, exit_code: int | None, add_output: AddOutput) -> Out
             return replace(outcome, findings=tuple(notes))
         return outcome
     return outcome_of(add_output(_as_ended_by_launcher(evidence) if exit_code else evidence))
+
+
+def with_straggler(outcome: Outcome, court: Court, straggler: Straggler | None) -> Outcome:
+    """For a job that ended well, with nothing against it."""
+    if straggler is None:
+        return outcome
+    return outcome_of(Evidence(court.ruling.evidence.ranks, gaps=outcome.gaps, straggler=straggler))
 
 
 def _as_ended_by_launcher(evidence: Evidence) -> Evidence:

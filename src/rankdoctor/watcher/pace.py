@@ -1,17 +1,14 @@
 """Reads from the rings when each rank reached each collective, in a job whose ranks all share this machine's clock."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from rankdoctor.match.pace import SHORTEST_WAIT_NS, GroupPace, Lateness, Profile, find_straggler
+from rankdoctor.match.pace import SHORTEST_WAIT_NS, GroupPace, Lateness, find_straggler
 from rankdoctor.model.calls import Group
 from rankdoctor.model.snapshot import ChannelId
 from rankdoctor.model.waits import Straggler
-from rankdoctor.watcher import linux
 from rankdoctor.watcher.attempt import Attempt
 from rankdoctor.watcher.channel import REACH, Channel
-from rankdoctor.watcher.member import Member
 from rankdoctor.watcher.rings import RingReader
 from rankdoctor.wire import page, ring
 
@@ -19,7 +16,6 @@ _EVERY_S = 0.4
 _MOST_GROUPS = 256
 _HIDDEN = (ring.OP["ddp_gradients"], ring.OP["ddp_buckets"])
 """Their records hold the start and the end of the pass that made them."""
-_SLEEPS = re.compile(r"\bsleep\(")
 
 
 class Pace:
@@ -29,11 +25,11 @@ class Pace:
         self._groups: dict[Group, GroupPace] = {}
         self._read: dict[ChannelId, tuple[int, int]] = {}
         """The last position that has been counted, and when the last rank reached it."""
-        self._profiles: dict[int, Profile] = {}
-        self._sampled_ns: dict[int, int] = {}
-        self._unscheduled_at_start: dict[int, int] = {}
         self._first_ns = self._last_ns = 0
-        self._is_unclear = False
+
+    @property
+    def _is_unclear(self) -> bool:
+        return self._attempt.profiles.is_unclear or len(self._groups) > _MOST_GROUPS
 
     def follow(self, clock_s: float) -> None:
         attempt = self._attempt
@@ -42,22 +38,18 @@ class Pace:
         self._due_s = clock_s + _EVERY_S
         self._read = {identity: read for identity, read in self._read.items() if identity in attempt.channels}
         for channel in attempt.channels.values():
-            # A rank that is late because it waited in recv, as in a pipeline, is not slow.
-            self._is_unclear |= channel.is_shared() or any(member.transfers for member in channel.members.values())
             readers = {rank: member.calls for rank, member in channel.members.items() if member.calls}
             if 1 < len(readers) == len(channel.group.members):
                 self._count(channel, readers)
-        self._is_unclear |= len(self._groups) > _MOST_GROUPS
-        for member in attempt.members.values() if self._first_ns else ():
-            self._observe(member)
 
     def straggler(self) -> Straggler | None:
         attempt = self._attempt
         is_off = any(member.process.words[page.OFF] for member in attempt.members.values())
-        if self._is_unclear or is_off or attempt.ambiguous or not self._profiles:
+        if self._is_unclear or is_off or attempt.ambiguous:
             return None
         runs_ahead = any(group.backend == "nccl" for group in self._groups)
-        return find_straggler(self._groups, self._profiles, self._last_ns - self._first_ns, runs_ahead)
+        profiles = {rank: attempt.profiles.of(rank) for rank in attempt.members}
+        return find_straggler(self._groups, profiles, self._last_ns - self._first_ns, runs_ahead)
 
     def _count(self, channel: Channel, readers: Mapping[int, RingReader]) -> None:
         counts = [reader.count for reader in readers.values()]
@@ -91,17 +83,6 @@ class Pace:
         if (wait_ns := own.at_ns - max(since_ns, *began)) >= SHORTEST_WAIT_NS:
             call = self._attempt.sites.made(position, own._replace(at_ns=0, stamp=0), channel.group.members).call
             pace.late.setdefault(rank, Lateness()).add(wait_ns, replace(call, size=None, elements=None))
-
-    def _observe(self, member: Member) -> None:
-        process, rank = member.process, member.rank
-        profile = self._profiles.setdefault(rank, Profile())
-        if process.alive and (unscheduled_ns := linux.unscheduled_ns(process.pid)) is not None:
-            profile.unscheduled_ns = unscheduled_ns - self._unscheduled_at_start.setdefault(rank, unscheduled_ns)
-        sample = process.sample()
-        if sample and sample["at"] > self._sampled_ns.get(rank, self._first_ns):
-            self._sampled_ns[rank], stack = sample["at"], self._attempt.sites.frames(sample["frames"])
-            sleeps = bool(stack and _SLEEPS.search(stack[0].code))
-            profile.add(stack, member.progress, sleeps or sample["via"] == "loader")
 
 
 def _latest(columns: Sequence[memoryview], index: int) -> int:

@@ -1,0 +1,81 @@
+"""Samples what the ranks on this machine do, from their second collective to their last."""
+
+import re
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from rankdoctor.match.profile import Profile
+from rankdoctor.model.habits import Habits
+from rankdoctor.watcher import linux
+from rankdoctor.watcher.channel import Channel
+from rankdoctor.watcher.member import Member
+from rankdoctor.watcher.sites import Sites
+
+_STACKS_EVERY_S = 0.4
+_SLEEPS = re.compile(r"\bsleep\(")
+
+
+@dataclass
+class _Followed:
+    began_ns: int
+    latest_ns: int
+    sampled_ns: int
+    unscheduled_at_start_ns: int
+    profile: Profile = field(default_factory=Profile)
+
+
+class Profiles:
+    def __init__(self, sites: Sites) -> None:
+        self.is_unclear = False
+        """A rank may be late by design, as in a pipeline, or several threads use a group."""
+        self._sites = sites
+        self._followed: dict[int, _Followed] = {}
+        self._runs_ahead = False
+        self._stacks_due_s = 0.0
+
+    def follow(self, members: Collection[Member], channels: Collection[Channel], size: int, clock_s: float) -> None:
+        if self.is_unclear or size < 2:
+            return
+        running = [one for one in members if one.process.alive and "end" not in one.process.events and not one.has_left]
+        if clock_s >= self._stacks_due_s:
+            self._stacks_due_s = clock_s + _STACKS_EVERY_S
+            self._note_channels(channels)
+            for member in running:
+                self._note_stack(member, channels)
+        of_all = [channel for channel in channels if len(channel.group.members) == size]
+        for member in running:
+            if followed := self._followed.get(member.rank):
+                followed.profile.waiting.add(any(channel.holds(member.rank) for channel in of_all), member.progress)
+
+    def of(self, rank: int) -> Profile:
+        return self._followed[rank].profile if rank in self._followed else Profile()
+
+    def habits(self, rank: int) -> Habits | None:
+        followed = self._followed.get(rank)
+        if self.is_unclear or followed is None or (run_ns := followed.latest_ns - followed.began_ns) <= 0:
+            return None
+        profile = followed.profile
+        spent = profile.waiting.spent(), profile.without_gpu.spent()
+        return Habits(run_ns / 1e9, *spent, profile.unscheduled_ns / run_ns, self._runs_ahead, profile.lines())
+
+    def _note_channels(self, channels: Collection[Channel]) -> None:
+        for channel in channels:
+            self.is_unclear |= channel.is_shared() or any(member.transfers for member in channel.members.values())
+            self._runs_ahead |= channel.id.backend == "nccl"
+
+    def _note_stack(self, member: Member, channels: Collection[Channel]) -> None:
+        process, now_ns = member.process, time.monotonic_ns()
+        followed, unscheduled_ns = self._followed.get(member.rank), linux.unscheduled_ns(process.pid)
+        if followed is None:
+            if sum(channel.count(member.rank) for channel in channels) > 1:
+                self._followed[member.rank] = _Followed(now_ns, now_ns, now_ns, unscheduled_ns or 0)
+            return
+        followed.latest_ns = now_ns
+        if unscheduled_ns is not None:
+            followed.profile.unscheduled_ns = unscheduled_ns - followed.unscheduled_at_start_ns
+        sample = process.sample()
+        if sample and sample["at"] > followed.sampled_ns:
+            followed.sampled_ns, stack = sample["at"], self._sites.frames(sample["frames"])
+            sleeps = bool(stack and _SLEEPS.search(stack[0].code))
+            followed.profile.add(stack, member.progress, sleeps or sample["via"] == "loader")
