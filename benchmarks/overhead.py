@@ -5,12 +5,14 @@ machine. The figure for one such pair is the median difference between neighbour
 """
 
 import argparse
+import contextlib
 import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Listener
+from operator import methodcaller
 from pathlib import Path
 from statistics import median
 
@@ -45,21 +47,30 @@ class Job:
         self.connection.send((name, repeats))
         return self.connection.recv()
 
+    def pin(self):
+        """Every rank runs on the same two cores, since one core may be a few percent slower than another."""
+        for thread in self.rank.threads():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, sorted(os.sched_getaffinity(0))[-2:])
+
     def close(self):
         self.connection.send(None)
         self.launcher.wait()
 
 
-def start_in_turn(count):
-    """Pairs of a plain and a guarded job, which take turns at starting first."""
-    for index in range(count):
-        order = 1 if index % 2 == 0 else -1
-        yield [Job(launcher) for launcher in (PLAIN, GUARDED)[::order]][::order]
+def in_turn(turn, action, *pair):
+    """Does the action for both, which take turns at going first."""
+    order = 1 if turn % 2 == 0 else -1
+    return [action(one) for one in pair[::order]][::order]
 
 
-def start_at_once(count):
+def start_in_turn(count, launchers):
+    return (in_turn(turn, Job, *launchers) for turn in range(count))
+
+
+def start_at_once(count, launchers):
     with ThreadPoolExecutor(2 * count) as pool:
-        jobs = list(pool.map(Job, [PLAIN, GUARDED] * count))
+        jobs = list(pool.map(Job, launchers * count))
     return zip(jobs[::2], jobs[1::2], strict=True)
 
 
@@ -69,8 +80,9 @@ def measure_pair(plain, guarded, turns):
         job.connection.send("build")
     for job in (plain, guarded):
         job.time("DDP step, perceptron", 20)
+        job.pin()
     for name, repeats in BLOCKS.items():
-        blocks = [(plain.time(name, repeats), guarded.time(name, repeats)) for _ in range(turns + 2)][2:]
+        blocks = [in_turn(turn, methodcaller("time", name, repeats), plain, guarded) for turn in range(turns + 2)][2:]
         results[name] = (median(base for base, _ in blocks), median(ours - base for base, ours in blocks))
     return results
 
@@ -109,9 +121,11 @@ def main():
     parser.add_argument("--turns", type=int, default=30)
     parser.add_argument("--collectives", type=int, default=1_000_000, help="for the memory test")
     parser.add_argument("--quick", action="store_true", help="start the jobs at once, and time only calls and steps")
+    parser.add_argument("--control", action="store_true", help="leave both jobs unguarded, to show the noise")
     arguments = parser.parse_args()
+    launchers = [PLAIN, PLAIN if arguments.control else GUARDED]
     pairs, started = [], []
-    for plain, job in (start_at_once if arguments.quick else start_in_turn)(arguments.pairs):
+    for plain, job in (start_at_once if arguments.quick else start_in_turn)(arguments.pairs, launchers):
         started += [plain, job]
         start_up = {} if arguments.quick else {"start-up": (plain.start_s, job.start_s - plain.start_s)}
         pairs.append(start_up | measure_pair(plain, job, arguments.turns))
