@@ -18,10 +18,11 @@ def other_operation(rank, size):
 
 
 def other_operation_after_many_groups(rank, size):
+    kept = torch.zeros(1)  # older torch deadlocks if a group is freed together with its last tensor
     for _ in range(200):
         group = dist.new_group([0, 1], backend="gloo")
         if rank < 2:
-            dist.all_reduce(torch.ones(1), group=group)
+            dist.all_reduce(kept, group=group)
             dist.destroy_process_group(group)
     return other_operation(rank, size)
 

@@ -119,21 +119,24 @@ def test_a_record_is_torn(paused, result):
 
 
 @needs_mounts
-@pytest.mark.parametrize("size", ["4k", "200k"], ids=["no room for a page", "no room for a ring"])
+@pytest.mark.parametrize("size", ["64k", "16388k", "16600k"], ids=["tiny", "no room for a page", "no room for a ring"])
 def test_the_disk_is_too_small(start, tmp_path, result, size):
     (disk := tmp_path / "disk").mkdir()
     job = start(on_small_disk(disk, size, watched(PAUSING, 2)), env={"TMPDIR": str(disk)})
+    job.until((tmp_path / "paused").exists)
+    ours = Path(f"/proc/{job.process.pid}/root{disk}").glob("rankdoctor-*/*")
+    assert sum(file.stat().st_size for file in ours) <= (0 if size == "64k" else 256 << 10)
     assert (*release(job), job.report["status"]) == (0, result, "ok"), job.stderr
-    assert "No space left" in " ".join(job.report["gaps"])
+    assert ("unguarded" if size == "64k" else "No space left") in " ".join(job.report["gaps"])
 
 
 @needs_mounts
 def test_shared_memory_fills_up_with_the_records_and_the_report_in_it(start, tmp_path, result):
     command = watched(PAUSING, 2, "--report-dir", "/dev/shm/out")
-    job = start(on_small_disk("/dev/shm", "4m", command), env={"TMPDIR": "/dev/shm"})
+    job = start(on_small_disk("/dev/shm", "20m", command), env={"TMPDIR": "/dev/shm"})
     job.until((tmp_path / "paused").exists)
     with pytest.raises(OSError, match="No space"):
-        Path(f"/proc/{job.process.pid}/root/dev/shm/filler").write_bytes(bytes(4 << 20))
+        Path(f"/proc/{job.process.pid}/root/dev/shm/filler").write_bytes(bytes(20 << 20))
     assert release(job) == (0, result), job.stderr
     assert "Traceback" not in job.stderr
 

@@ -16,7 +16,7 @@ from rankdoctor.model.errors import BadInput
 from rankdoctor.report.notices import say
 from rankdoctor.watcher import linux
 from rankdoctor.watcher.streams import file_streams
-from rankdoctor.wire import names
+from rankdoctor.wire import mapped, names
 
 if TYPE_CHECKING:
     from rankdoctor.checkup.aftercare import Patient
@@ -51,6 +51,7 @@ def run_job(command: Sequence[str], options: Options) -> int:
 
 def _run_once(command: Sequence[str], options: Options) -> _Ended:
     try:
+        mapped.need_room(tempfile.gettempdir(), 0)
         folder = tempfile.mkdtemp(prefix="rankdoctor-")
         Path(names.journal_path(folder)).touch(0o600)
     except OSError as error:

@@ -1,10 +1,21 @@
 """Files that two processes share as memory. What is written to them outlives the writer, however it ends."""
 
+import errno
 import mmap
 import os
 
+_SPARED_MIB = 16
+
+
+def need_room(folder: str, size: int) -> None:
+    """The job may need this file system too, so the last of it is not ours to take."""
+    disk = os.statvfs(folder)
+    if disk.f_blocks and disk.f_bavail * disk.f_frsize - size < _SPARED_MIB << 20:  # ramfs has no size
+        raise OSError(errno.ENOSPC, f"No space left beyond the {_SPARED_MIB} MiB that are kept for the job")
+
 
 def create(path: str, size: int) -> mmap.mmap:
+    need_room(os.path.dirname(path), size)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         # Reserve the blocks now: writing to a hole on a full disk would end the job with SIGBUS.
