@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from parts import DEVICE, batch, ddp, descend, ones
 
-STEPS = 50 if DEVICE == "cpu" else 100
+STEPS = 100
 
 
 class Shard(torch.utils.data.Dataset):
@@ -44,11 +44,6 @@ def train(read_s=0.0, work_s=0.0, synchronises=True):
 
 def slow_data(rank, size):
     train(read_s=0.09 if rank == 1 else 0.005)
-
-
-def slow_data_for_longer(rank, size):
-    for _ in range(2):
-        slow_data(rank, size)
 
 
 def slow_work(rank, size):

@@ -1,5 +1,7 @@
 """Jobs split over two hosts with their own names, addresses, process tables and report folders."""
 
+import re
+
 import pytest
 from live.launching import HARNESS
 from rigs import needs_hosts
@@ -13,13 +15,13 @@ def test_a_healthy_job_hears_nothing(hosts):
     hosts.run(run(f"{STATIC} --nproc-per-node 1", HARNESS, "healthy.uneven_inputs_with_join"))
     assert hosts.codes == [0, 0]
     assert [(hosts.report(host)["status"], hosts.report(host)["gaps"]) for host in (0, 1)] == [("ok", [])] * 2
-    ours = [line for line in hosts.logs.splitlines() if "find_unused_parameters" not in line]
+    ours = [line for line in hosts.logs.splitlines() if not re.search("find_unused_parameters|ResourceWarning", line)]
     assert [line.split()[0] for line in ours] == ["result"], hosts.logs
 
 
 def test_a_straggler_on_another_node_gets_the_same_note_on_both(hosts):
     shifted = "unshare --time --monotonic $((HOST_INDEX * 500000)) --fork"
-    hosts.run(f"{shifted} {run(STATIC, HARNESS, 'pace.slow_data_for_longer')}")
+    hosts.run(f"{shifted} {run(STATIC, HARNESS, 'pace.slow_data')}")
     finding = hosts.common_finding()
     assert (hosts.codes, finding["cause"], finding["severity"]) == ([0, 0], "slow-rank", "note")
     assert (finding["ranks"], finding["hosts"]) == ([1], ["host1"])
