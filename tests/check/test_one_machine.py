@@ -109,6 +109,25 @@ def test_a_check_that_is_told_to_end_leaves_no_process(start):
     assert not psutil.wait_procs(job.processes(), PATIENCE_S)[1]
 
 
+ORPHANED_AT_BIRTH = """
+import os, time
+from rankdoctor.probes.forked import Forked
+parent = os.getpid()
+def await_its_end():
+    while os.getppid() == parent:
+        time.sleep(0.01)
+os.register_at_fork(after_in_child=await_its_end)
+Forked(lambda send: open("worked", "w"))
+"""
+
+
+def test_a_probe_whose_parent_has_already_died_does_not_start(start, tmp_path):
+    job = start([sys.executable, "-c", ORPHANED_AT_BIRTH])
+    assert job.wait() == 0
+    assert not psutil.wait_procs(job.processes(), PATIENCE_S)[1]
+    assert not (tmp_path / "worked").exists()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -182,7 +201,7 @@ def test_heal_replaces_a_setting_that_the_script_makes_itself(start, tmp_path):
     (tmp_path / "train.py").write_text(HEALED)
     job = start([*RANKDOCTOR, "run", "--heal", "--standalone", "--local-addr", "127.0.0.1", "train.py"])
     assert job.wait() == 0, job.stderr
-    assert job.stdout == "blocked: []\n"
+    assert [line for line in job.stdout.splitlines() if "[Gloo]" not in line] == ["blocked: []"]
 
 
 def test_heal_does_not_repeat_an_earlier_stage_of_the_command(start):

@@ -20,12 +20,15 @@ class Forked:
         """`work` is given a function that sends a value to `pipe`. What it prints is dropped."""
         self.pipe, theirs = Pipe(duplex=False)
         self.exit_code: int | None = None
+        parent = os.getpid()
         self.pid = os.fork()
         if self.pid:
             theirs.close()
             return
         try:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != parent:  # it died before that could take effect
+                return
             descriptor = os.open(os.devnull, os.O_WRONLY)
             os.dup2(descriptor, 1)
             os.dup2(descriptor, 2)
