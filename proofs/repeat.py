@@ -37,8 +37,10 @@ def main():
     with ThreadPoolExecutor(arguments.pairs) as pool:
         found = pool.map(lambda number: run_pair(suite, folder / str(number), deadline), range(arguments.pairs))
         pairs = [pair for listed in found for pair in listed.values()]
-    if not any(guarded.ranks for _, guarded in pairs):
-        sys.exit(f"the guard saw no rank of {arguments.test}; the logs are in {folder}")
+    if not any(plain.outcome == "passed" for plain, _ in pairs) or not any(guarded.ranks for _, guarded in pairs):
+        sys.exit(f"{arguments.test} never passed, or the guard saw none of its ranks; the logs are in {folder}")
+    if unfinished := arguments.times * arguments.pairs - len(pairs):
+        print(f"{unfinished} runs are left out, since one side had not finished them by the deadline")
     plain, guarded = (sum(pair[side].outcome != "passed" for pair in pairs) for side in (0, 1))
     alarms = sum(one.outcome == "passed" and bool(one.alarms) for _, one in pairs)
     chance = chance_of_as_many(plain, guarded, len(pairs))

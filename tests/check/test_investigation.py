@@ -30,7 +30,7 @@ class Scripted:
 
 
 def solved(failure, cure, round_s=1):
-    facts = [Facts(name, Host({"NCCL_ALGO": "Ring"})) for name in "ab"]
+    facts = [Facts(name, Host({"NCCL_SOCKET_NTHREADS": "9"})) for name in "ab"]
     roster = Roster(0, facts, [Card(name, name) for name in "ab"], [[Place(0)]] * 2, False)
     first = Trial(tuple(Result(rank, *failure) for rank in (0, 1)))
     trials, setup = Scripted(failure, cure, round_s), Setup("nccl", 1024, {}, 10, {})
@@ -42,7 +42,9 @@ def solved(failure, cure, round_s=1):
     [
         (("hang", CONNECT), INTERFACE, "wrong-interface", "certain"),
         (("error", FIRST_CALL), INTERFACE | SOCKET, "wrong-interface", "certain"),
-        (("hang", CONNECT), None, "wrong-interface", "likely"),
+        (("hang", CONNECT), None, "wrong-interface", "possible"),
+        (("crash", FIRST_CALL), None, "rank-signal", "possible"),
+        (("hang", CONNECT), {"NCCL_SOCKET_NTHREADS": None}, "wrong-interface", "likely"),
         (("hang", CONNECT), SOCKET, "library-missing", "possible"),
         (("error", CONNECT, BAD_RDMA), None, "ib-config", "likely"),
         (("error", START, NO_KERNEL), None, "gpu-arch-unsupported", "certain"),
@@ -52,9 +54,11 @@ def solved(failure, cure, round_s=1):
 )
 def test_the_probes_are_believed_only_as_far_as_the_trials_bear_them_out(failure, cure, cause, confidence):
     finding = solved(failure, cure)
-    assert (finding.cause, finding.confidence, finding.settings) == (cause, confidence, cure or {})
+    assert (finding.cause, finding.confidence) == (cause, confidence)
+    assert {**finding.settings, **dict.fromkeys(finding.unset)} == (cure or {})
+    assert finding.summary.startswith(SURVEYED.summary) == (cause == SURVEYED.cause and not finding.unset)
 
 
 def test_a_cure_that_there_was_no_time_to_narrow_down_proves_nothing_about_the_interface():
-    finding = solved(("hang", CONNECT), SOCKET, round_s=20)
+    finding = solved(("hang", CONNECT), SOCKET, round_s=17)
     assert INTERFACE.items() < finding.settings.items() and finding.confidence == "likely"

@@ -9,11 +9,12 @@ from rankdoctor.diagnose.signs import sightings
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import Finding, Quote
 from rankdoctor.model.text import name_ranks, shorten
-from rankdoctor.model.trials import Result, Trial
+from rankdoctor.model.trials import CONNECT, FIRST_CALL, Result, Trial
 from rankdoctor.readers.logs.collect import LogText, read_logs
 
 _QUOTE_WIDTH = 300
 _MOST_READ = 16
+_OF_THE_NETWORK = ("wrong-interface", "hostname-resolution", "firewall", "container-network", "master-unreachable")
 
 
 def named_by_text(texts: Iterable[LogText]) -> Finding | None:
@@ -26,6 +27,13 @@ def named_by_text(texts: Iterable[LogText]) -> Finding | None:
 def named_by_failures(trial: Trial) -> Finding | None:
     failures = [one for one in trial.failures if one.text][:_MOST_READ]
     return named_by_text(LogText(f"rank {one.rank}", one.text, rank=one.rank) for one in failures)
+
+
+def may_be_the_network(trial: Trial) -> bool:
+    """It failed while connecting, which NCCL mostly does in its first call, and its error names no other cause."""
+    first, named = trial.failures[0], named_by_failures(trial)
+    is_connecting = first.step in (CONNECT, FIRST_CALL) and first.kind in ("error", "hang")
+    return is_connecting and (named is None or named.cause in _OF_THE_NETWORK)
 
 
 def symptom(trial: Trial) -> str:

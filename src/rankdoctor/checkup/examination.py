@@ -114,7 +114,7 @@ class _Examination:
             self._tell(f"testing {BACKEND_NAMES[backend]} on {count_of(len(roster.ranks), 'rank')}")
             (first,) = self._trials.run([roster.ranks], setup)
             measured = first
-        if first and surveyed and self._network.is_cut and (first.passed or first.failed_to_connect):
+        if first and surveyed and self._network.is_cut and (first.passed or conclusions.may_be_the_network(first)):
             # It is cut in one direction, which Gloo may or may not use.
             findings = [replace(surveyed, severity="warning" if first.passed else "error")]
         elif first and not first.passed:

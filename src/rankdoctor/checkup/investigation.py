@@ -19,8 +19,7 @@ _BUDGET_S, _BUDGET_STEPS = 75.0, 7.5
 """All rounds end within the former, or within that many times the deadline for a step if that is longer."""
 _SHORTEST_STEP_S = 3.0
 _MARGIN = 5
-_INTERFACE = "wrong-interface"
-_CURED_LIKE = {"hostname-resolution": _INTERFACE, "memlock-limit": "ib-config", "ib-link-error": "ib-config"}
+_CURED_LIKE = {"hostname-resolution": "wrong-interface", "memlock-limit": "ib-config", "ib-link-error": "ib-config"}
 
 
 @dataclass(frozen=True)
@@ -52,9 +51,9 @@ class Investigation:
             alike = failure.first_to_fail
             return Solution(replace(finding, ranks=alike, hosts=roster.hosts_of(alike)))
         knobs = available(self._setup.backend, roster.facts, interfaces, roster.gpus_together)
-        suspect = surveyed if failure.failed_to_connect else None
+        suspect = surveyed if conclusions.may_be_the_network(failure) else None
         cure = find_cure(knobs, _hinted(knobs, failure, suspect or named), self._passes)
-        on_network = suspect and self._borne_out(suspect, named, cure)
+        on_network = suspect and self._borne_out(suspect, knobs, cure)
         known = on_network or named
         again = None if known else self._repeat()
         if again and again.passed:
@@ -69,11 +68,12 @@ class Investigation:
             finding = self._with_culprits(finding)
         return Solution(finding, self._passing.get(cure), tuple(self._gaps[:1]))
 
-    def _borne_out(self, surveyed: Finding, named: Finding | None, cure: Sequence[Knob]) -> Finding | None:
-        """What the probes found, unless the cure or the error shows that the ranks failed for another reason."""
+    def _borne_out(self, surveyed: Finding, knobs: Sequence[Knob], cure: Sequence[Knob]) -> Finding | None:
+        """What the probes found, as far as the search shows that the ranks failed for that reason."""
         if not cure:
-            return None if named and _knob_cause(named) != _INTERFACE else surveyed
-        if all(knob.cause != _INTERFACE for knob in cure):
+            is_in_doubt = surveyed.confidence != "certain" and any(knob.picks_interface for knob in knobs)
+            return replace(surveyed, confidence="possible") if is_in_doubt else surveyed
+        if not any(knob.picks_interface for knob in cure):
             return None
         is_minimal = len(cure) == 1 or not self._gaps
         return replace(surveyed, confidence="certain") if is_minimal else surveyed
@@ -142,14 +142,10 @@ class Investigation:
 def _hinted(knobs: Sequence[Knob], failure: Trial, known: Finding | None) -> list[Knob]:
     """Those that the failure points to: by its message, or else by the transports that were in use."""
     if known:
-        fitting = [knob for knob in knobs if knob.cause == _knob_cause(known)]
+        fitting = [knob for knob in knobs if knob.cause == _CURED_LIKE.get(known.cause, known.cause)]
         return sorted(fitting, key=lambda knob: not knob.avoids)
     used = {kind for one in failure.results for kind in one.transports.values()}
     return [knob for knob in knobs if knob.avoids and any(kind.startswith(knob.avoids) for kind in used)]
-
-
-def _knob_cause(finding: Finding) -> str:
-    return _CURED_LIKE.get(finding.cause, finding.cause)
 
 
 def _is_users_setting(knobs: Sequence[Knob]) -> bool:

@@ -39,6 +39,10 @@ class Knob:
     cure: str = field(compare=False, default="")
     """For a setting that only hints at its cause, in place of that cause's own cure."""
 
+    @property
+    def picks_interface(self) -> bool:
+        return any(name in INTERFACE_VARIABLES.values() for changes in self.by_node[:1] for name in changes)
+
 
 def changes_on(node: int, knobs: Sequence[Knob]) -> dict[str, str | None]:
     return {name: value for knob in knobs for name, value in knob.by_node[node].items()}

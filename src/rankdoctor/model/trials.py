@@ -57,13 +57,5 @@ class Trial:
         return tuple(one.rank for one in failures if (one.kind, one.step) == (first.kind, first.step))
 
     @property
-    def failed_to_connect(self) -> bool:
-        """As a fault of the network would show. NCCL makes most of its connections in the first call."""
-        return any(
-            first.step in (CONNECT, FIRST_CALL) and first.kind not in ("stopped", "wrong values")
-            for first in self.failures[:1]
-        )
-
-    @property
     def passed(self) -> bool:
         return not self.failures
