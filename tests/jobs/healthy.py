@@ -187,6 +187,38 @@ def groups_come_and_go(rank, size):
     return value
 
 
+def one_rank_lets_go_of_groups(rank, size):
+    """For long enough that a node drops their records, and of the first group even its counts."""
+    value = torch.zeros(1)
+
+    def use_and_destroy(destroys):
+        group = dist.new_group(backend="gloo")
+        dist.all_reduce(value, group=group)
+        (dist.recv if rank else dist.send)(value, 1 - rank, group)
+        dist.barrier()
+        if destroys:
+            dist.destroy_process_group(group)
+
+    for destroys in (rank == 0, *[True] * 140, rank == 1):
+        use_and_destroy(destroys)
+    for _ in range(33):
+        time.sleep(1)
+        dist.barrier()
+    return value
+
+
+def receives_in_a_second_world(rank, size):
+    value, store = torch.ones(1), dist.distributed_c10d._get_default_store()
+    dist.all_reduce(value)
+    first = dist.group.WORLD  # noqa: F841  # kept, so that the store stays open
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=dist.PrefixStore("again", store), rank=rank, world_size=size)
+    time.sleep(3 * rank)
+    (dist.send if rank else dist.recv)(value, 1 - rank)
+    dist.barrier()
+    return value
+
+
 def a_backend_written_in_python(rank, size):
     class Nowhere(dist.ProcessGroup):
         def getBackendName(self):

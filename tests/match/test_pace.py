@@ -77,6 +77,17 @@ def test_a_wait_that_is_passed_on_is_not_held_against_the_one_who_passes_it():
     assert find_straggler(groups, profiles(), 100 * SECOND, False).rank == 2
 
 
+@pytest.mark.parametrize(("blocked", "share"), [(80, 0.8), (30, 0.3), (5, None)])
+def test_under_ddp_only_the_time_for_which_the_others_were_blocked_counts(blocked, share):
+    lateness, seen = Lateness(), profiles()
+    for step in range(100):
+        lateness.add(int(0.8 * SECOND), Call("all_reduce", via="ddp-gradients"))
+        for rank in (0, 2):
+            seen[rank].waiting.add(step < blocked, step)
+    slow = found({1: lateness}, seen)
+    assert (slow and round(slow.share, 1)) == share
+
+
 def test_on_nccl_coming_last_counts_only_as_far_as_the_host_explains_it():
     lateness = {1: late(*[0.09] * 1000)}
     assert found(lateness, profiles(loading=90, without_gpu=False), runs_ahead=True) is None
@@ -102,18 +113,23 @@ def test_skipping_bursts_of_calls_misses_no_long_step():
         assert list(steps) == [at for at in range(1, len(times)) if times[at] - times[at - 1] > 5 * 10**6]
 
 
-def sampled(seed, loading, steps=300, download=0, runs_ahead=False, unscheduled=0.0, size=None):
-    """Each rank loads for its share of a step and then waits for the slowest. First, rank 0 alone downloads."""
+def sampled(seed, loading, steps=300, download=0, tail=0, hub=None, runs_ahead=False, unscheduled=0.0, size=None):
+    """Each rank loads for its share of a step and then waits for the slowest.
+
+    Rank 0 alone downloads first, and goes on for `tail` at the end. The `hub` waits in sub-groups instead of loading.
+    """
     chance, ranks = random.Random(seed), {}
     for rank, share in enumerate(loading):
-        profile = Profile()
-        for spell in [-1] * download + list(range(steps)):
+        profile, spells = Profile(), [-1] * download + list(range(steps)) + [steps] * tail * (rank == 0)
+        for spell in spells:
             moment = chance.random()
-            loads = rank == 0 if spell < 0 else moment < share
-            profile.add((LOAD if loads else STEP, MAIN), spell, loads)
-            profile.waiting.add(not loads and (spell < 0 or moment < max(loading) + 0.1), spell)
-        spent = profile.waiting.spent(), profile.without_gpu.spent()
-        habits = Habits(60, *spent, unscheduled, runs_ahead, profile.lines())
+            loads = rank == 0 if spell < 0 else spell < steps and moment < share
+            waits = not loads and (spell < 0 or (spell < steps and moment < max(loading) + 0.3))
+            profile.add((LOAD if loads else STEP, MAIN), spell, loads and rank != hub)
+            profile.in_calls.add(waits or (loads and rank == hub), spell)
+            profile.waiting_for_all.add(waits, spell)
+        spent = profile.in_calls.spent(), profile.waiting_for_all.spent(), profile.without_gpu.spent()
+        habits = Habits(len(spells), *spent, unscheduled, runs_ahead, profile.lines())
         ranks[rank] = Snapshot(rank, "host", LateRank(rank, "blocked", False), habits=habits)
     received = Unpacker().unpack(decode(encode(pack(1, "host", ranks, (), {})), Answer), 0)
     return straggler_by_samples(Scene(size or len(ranks), received))
@@ -135,11 +151,13 @@ def test_samples_alone_name_the_slow_rank_with_its_share_and_line(runs_ahead):
         {"loading": [0.4, 0.4], "steps": 12},
         {"loading": [0.4, 0.4], "steps": 60},
         {"loading": [0.4, 0.4], "steps": 100, "download": 300},
+        {"loading": [0.5, 0.5], "steps": 150, "tail": 600},
+        {"loading": [0.7, 0.1, 0.1], "steps": 100, "hub": 0},
         {"loading": [0.7, 0.7, 0.1], "steps": 100},
         {"loading": [0.7, 0.1], "steps": 100, "unscheduled": 0.6},
         {"loading": [0.7, 0.1], "steps": 100, "size": 3},
     ],
-    ids=["very short", "short", "a download", "two alike", "a busy machine", "a rank unseen"],
+    ids=["very short", "short", "a download", "a last save", "a hub", "two alike", "a busy machine", "a rank unseen"],
 )
 def test_samples_alone_blame_nobody_by_chance(job, runs_ahead):
     assert not any(sampled(seed, runs_ahead=runs_ahead, **job) for seed in range(60))

@@ -1,13 +1,16 @@
 """Anyone on the network can write to the store, so whatever is read from it is checked."""
 
 import zlib
+from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from match.simulation import simulate
 
 from rankdoctor.cluster.answers import Answer, Unpacker, pack
 from rankdoctor.cluster.messages import Ask, Board, Digest, decode, encode
+from rankdoctor.model.habits import Habits, Spent
 from rankdoctor.watcher.outcome import Outcome
 from rankdoctor.watcher.reference import Reference
 
@@ -22,6 +25,18 @@ json_like = st.recursive(
 @given(st.binary(max_size=64) | json_like.map(encode), st.sampled_from([Digest, Board, Ask, Answer, Outcome]))
 def test_garbage_is_ignored_or_well_typed(data, kind):
     assert isinstance(decode(data, kind), kind | None)
+
+
+@pytest.mark.parametrize("spent", [Spent(49.9, 49.9, 5), Spent(-1.0, 0.0, 5), Spent(0.5, 0.5, 10**30)])
+def test_shares_that_cannot_be_are_refused(spent):
+    snapshot = replace(simulate(0, "operation").scene().ranks[0], habits=Habits(10.0, spent, spent, spent))
+    assert decode(encode(pack(1, "host", {0: snapshot}, (), {})), Answer) is None
+
+
+def test_a_part_of_the_wrong_kind_gives_no_ranks():
+    answer = pack(1, "host", simulate(0, "operation").scene().ranks, (), {})
+    answer.rows[0].last_seen = answer.rows[0].now
+    assert Unpacker().unpack(answer, 0) == {}
 
 
 def test_a_compression_bomb_is_refused():

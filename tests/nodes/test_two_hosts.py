@@ -19,6 +19,13 @@ def test_a_healthy_job_hears_nothing(hosts):
     assert [line.split()[0] for line in ours] == ["result"], hosts.logs
 
 
+@pytest.mark.parametrize("name", ["one_rank_lets_go_of_groups", "receives_in_a_second_world"])
+def test_a_destroyed_group_is_not_held_against_a_healthy_job(hosts, name):
+    hosts.run(run(STATIC, HARNESS, f"healthy.{name}"))
+    assert hosts.codes == [0, 0] and "rankdoctor: " not in hosts.logs, hosts.logs
+    assert "result" in hosts.log(0)
+
+
 def test_a_straggler_on_another_node_gets_the_same_note_on_both(hosts):
     shifted = "unshare --time --monotonic $((HOST_INDEX * 500000)) --fork"
     hosts.run(f"{shifted} {run(STATIC, HARNESS, 'pace.slow_data')}")

@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from rankdoctor.model.calls import Call
-from rankdoctor.model.habits import Habits, Line
+from rankdoctor.model.habits import Habits, Line, Spent
 from rankdoctor.model.ranks import Ending, ShortBackward
 from rankdoctor.model.snapshot import Caught, ChannelId, Definition, GroupId, Made, Members, Route, Snapshot, Track
 from rankdoctor.model.source import Stack
@@ -61,11 +61,16 @@ class _TrackRow(Struct, array_like=True, gc=False):
     first_stack: int
 
 
-class _LineRow(Struct, array_like=True, gc=False):
-    stack: int
-    share: float
-    share_without_gpu: float
-    recurs: bool
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_SpentRow = tuple[_Share, _Share, Annotated[int, Meta(ge=0, le=2**40)]]
+
+
+class _HabitsRow(Struct, array_like=True, gc=False):
+    run_s: Annotated[float, Meta(gt=0, le=1e9)]
+    spent: tuple[_SpentRow, _SpentRow, _SpentRow]
+    unscheduled_share: _Share
+    runs_ahead: bool
+    lines: list[tuple[int, _Share, _Share, bool]]
 
 
 class _RankRow(Struct, array_like=True, gc=False):
@@ -84,9 +89,8 @@ class _RankRow(Struct, array_like=True, gc=False):
     caught: tuple[Caught, ...]
     short_backward: ShortBackward | None
     sees_handlers: bool = False
-    habits: Habits | None = None
-    """Without its lines."""
-    lines: tuple[_LineRow, ...] = ()
+    habits: _HabitsRow | None = None
+    forgotten: tuple[int, int] | None = None
 
 
 class Answer(Struct):
@@ -130,8 +134,17 @@ class _Packer:
             self.part(track.first_stack),
         )
 
-    def line(self, line: Line) -> _LineRow:
-        return _LineRow(self.part(line.stack), round(line.share, 3), round(line.share_without_gpu, 3), line.recurs)
+    def habits(self, habits: Habits) -> _HabitsRow:
+        return _HabitsRow(
+            habits.run_s,
+            (habits.in_calls, habits.waiting_for_all, habits.without_gpu),
+            habits.unscheduled_share,
+            habits.runs_ahead,
+            [
+                (self.part(one.stack), round(one.share, 3), round(one.share_without_gpu, 3), one.recurs)
+                for one in habits.lines
+            ],
+        )
 
     def rank(self, snapshot: Snapshot) -> _RankRow:
         now = _with(snapshot.now, rank=0, pid=None)
@@ -155,8 +168,8 @@ class _Packer:
             snapshot.caught[-_MOST_CAUGHT:],
             snapshot.short_backward,
             snapshot.sees_handlers,
-            snapshot.habits and _with(snapshot.habits, lines=()),
-            tuple(map(self.line, snapshot.habits.lines if snapshot.habits else ())),
+            self.habits(snapshot.habits) if snapshot.habits else None,
+            snapshot.forgotten,
         )
 
 
@@ -172,7 +185,7 @@ class Unpacker:
     """Lives for one look, over which it remembers the parts that it has decoded."""
 
     def __init__(self) -> None:
-        self._decoded: dict[bytes, Any] = {}
+        self._decoded: dict[tuple[bytes, Any], Any] = {}
         self._parts: list[bytes] = []
         self._shift_ns = 0
 
@@ -186,14 +199,14 @@ class Unpacker:
 
     def _part(self, number: int, kind: Any) -> Any:
         text = self._parts[number]
-        value = self._decoded.get(text)
+        value = self._decoded.get((text, kind))
         if value is None:
             value = msgspec.json.decode(text, type=kind)
             if kind is _ChannelRow:
                 value = ChannelId(value.id, _members(value.members), value.backend)
             elif kind is _DefinitionRow:
                 value = Definition(_members(value.members), value.call, value.blocks, value.state)
-            self._decoded[text] = value
+            self._decoded[text, kind] = value
         return value
 
     def _made(self, row: _MadeRow) -> Made:
@@ -220,8 +233,10 @@ class Unpacker:
             return definition
         return replace(definition, call=_with(definition.call, at_ns=at_ns + self._shift_ns))
 
-    def _line(self, row: _LineRow) -> Line:
-        return Line(self._part(row.stack, Stack), row.share, row.share_without_gpu, row.recurs)
+    def _habits(self, row: _HabitsRow) -> Habits:
+        in_calls, waiting_for_all, without_gpu = (Spent(*one) for one in row.spent)
+        lines = tuple(Line(self._part(stack, Stack), *rest) for stack, *rest in row.lines)  # type: ignore[arg-type]
+        return Habits(row.run_s, in_calls, waiting_for_all, without_gpu, row.unscheduled_share, row.runs_ahead, lines)
 
     def _shifted(self, value: _T) -> _T:
         return _with(value, at_ns=value.at_ns + self._shift_ns)  # type: ignore[attr-defined]
@@ -243,7 +258,8 @@ class Unpacker:
             row.short_backward,
             self._part(row.last_seen, Stack),
             row.sees_handlers,
-            row.habits and _with(row.habits, lines=tuple(map(self._line, row.lines))),
+            self._habits(row.habits) if row.habits else None,
+            row.forgotten,
         )
 
 

@@ -11,6 +11,7 @@ from rankdoctor.cluster.messages import Ask, Board, Digest, decode, encode
 from rankdoctor.cluster.node import Node, Step, results
 from rankdoctor.cluster.outcomes import wiring_outcome, with_losses
 from rankdoctor.match.pace import straggler_by_samples
+from rankdoctor.match.tracks import without_forgotten
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import has_error
 from rankdoctor.model.snapshot import Scene, Snapshot
@@ -232,7 +233,7 @@ class Leader:
         if unseen := set(range(min(hearing.size, 64 * _MOST_NODES))) - ranks.keys():
             gaps.insert(0, f"nothing was seen of {name_ranks(unseen)}")
         fixed = all(progress.fixed_roster for progress in hearing.nodes.values())
-        return Scene(hearing.size, ranks, fixed), tuple(gaps[:16])
+        return without_forgotten(Scene(hearing.size, ranks, fixed)), tuple(gaps[:16])
 
     def _add_output(self, evidence: Evidence) -> Evidence:
         from rankdoctor.watcher.output import with_output

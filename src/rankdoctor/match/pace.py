@@ -71,10 +71,12 @@ def find_straggler(
             others = [profiles[member].lines() for member in group.members if member != rank]
             share = late.usual_ns / usual_run_ns
             stack, seen_share = _telling_line(profiles[rank].lines(), others, runs_ahead)
+            call = late.by_call.most_common(1)[0][0]
             if runs_ahead:
                 share = min(share, seen_share)
+            elif call.via == "ddp-gradients":  # the others may have spent that time on their own backward
+                share = min(share, *(profiles[one].waiting.spent().share for one in group.members if one != rank))
             if share >= _LEAST_SHARE:
-                call = late.by_call.most_common(1)[0][0]
                 stack = stack if seen_share >= share / 3 else ()
                 found.append(Straggler(rank, group, call, share, late.times, run_ns / 1e9, stack, runs_ahead))
     return max(found, key=lambda straggler: straggler.share, default=None)
@@ -83,23 +85,27 @@ def find_straggler(
 def straggler_by_samples(scene: Scene) -> Straggler | None:
     """For ranks that share no clock. On Gloo it waits less than any other, and on NCCL it loads or sleeps more."""
     habits = {rank: one.habits for rank, one in scene.ranks.items() if one.habits and one.trusted}
-    if not 1 < len(habits) == scene.size:
+    if not 1 < len(habits) == scene.size or not all(0 <= rank < scene.size for rank in habits):
         return None
-    runs_ahead = any(one.runs_ahead for one in habits.values())
-    spent = {rank: one.without_gpu if runs_ahead else one.waiting for rank, one in habits.items()}
-    rank = max(spent, key=lambda one: spent[one].usual_share if runs_ahead else -spent[one].share)
-    own, moments = habits.pop(rank), min(one.moments for one in spent.values())
-    if runs_ahead:
-        share = own.without_gpu.usual_share - max(spent[other].share for other in habits)
+    # Seconds are compared, not shares: a rank that goes on alone at the end has the longer run.
+    if runs_ahead := any(one.runs_ahead for one in habits.values()):
+        own = habits.pop(rank := max(habits, key=lambda one: habits[one].without_gpu.usual_share * habits[one].run_s))
+        others_s = max(one.without_gpu.share * one.run_s for one in habits.values())
+        late_s = own.without_gpu.usual_share * own.run_s - others_s
     else:
-        share = min(spent[other].usual_share for other in habits) - own.waiting.share
+        own = habits.pop(rank := min(habits, key=lambda one: habits[one].in_calls.share * habits[one].run_s))
+        others_s = min(one.waiting_for_all.usual_share * one.run_s for one in habits.values())
+        late_s = others_s - own.in_calls.share * own.run_s
+    run_s = max(one.run_s for one in (own, *habits.values()))
+    moments = min((one.without_gpu if runs_ahead else one.in_calls).moments for one in (own, *habits.values()))
+    share = late_s / run_s
     by_chance = _STANDARD_ERRORS * math.sqrt(0.5 / max(moments, 1))  # at worst, for a difference of two shares
     if share - own.unscheduled_share < max(_LEAST_SHARE, by_chance):
         return None
     stack, seen_share = _telling_line(own.lines, [one.lines for one in habits.values()], runs_ahead)
     stack = stack if seen_share >= share / 3 else ()
     everyone = Group("", tuple(range(scene.size)), True)
-    return Straggler(rank, everyone, None, share, moments, own.run_s, stack, runs_ahead)
+    return Straggler(rank, everyone, None, share, moments, run_s, stack, runs_ahead)
 
 
 def _telling_line(own: Sequence[Line], others: Iterable[Sequence[Line]], without_gpu: bool) -> tuple[Stack, float]:

@@ -49,7 +49,7 @@ class Profile:
     """How often each of a rank's lines, or something that it called, was seen to be running."""
 
     def __init__(self) -> None:
-        self.waiting, self.without_gpu = Tally(), Tally()
+        self.in_calls, self.waiting, self.waiting_for_all, self.without_gpu = Tally(), Tally(), Tally(), Tally()
         self.counts: dict[str, _Count] = {}
         self.unscheduled_ns = 0
         """How long the rank was ready to run and had no processor."""

@@ -129,8 +129,9 @@ def _abandoned(scene: Scene, waits: Mapping[int, Wait]) -> tuple[Wait, ...]:
             gone = [peer for peer in wait.needs if _finished(scene, peer) and scene.fixed_roster]
             sure = snapshot.quiet_s >= _STILL_S
         else:
-            group = next((channel.id for channel in snapshot.tracks if channel.group(scene.size) == wait.group), None)
-            gone = [peer for peer in wait.needs if group and scene.has_left(peer, group)]
+            # A group that is destroyed and made again keeps its name, and only the latest can be in use.
+            latest = [channel.id for channel in snapshot.tracks if channel.group(scene.size) == wait.group][-1:]
+            gone = [peer for peer in wait.needs for group in latest if scene.has_left(peer, group)]
             # NCCL can buffer a send that nobody receives, and a receive from anyone needs only one sender.
             sure = wait.call.op == "recv" or (wait.call.op == "send" and wait.group.backend == "gloo")
             sure = sure and len(gone) == len(wait.needs)

@@ -45,6 +45,24 @@ def by_channel(scene: Scene) -> dict[ChannelId, dict[int, Track]]:
     return channels
 
 
+def without_forgotten(scene: Scene) -> Scene:
+    """Leave out the groups of which one node still has records, and another no longer has."""
+    forgetful = {rank: snapshot for rank, snapshot in scene.ranks.items() if snapshot.forgotten}
+    lost = {
+        channel
+        for channel in (by_channel(scene) if forgetful else ())
+        for rank in channel.group(scene.size).members
+        if rank in forgetful and forgetful[rank].may_have_forgotten(channel)
+    }
+    if not lost:
+        return scene
+    ranks = {
+        rank: replace(one, tracks={channel: track for channel, track in one.tracks.items() if channel not in lost})
+        for rank, one in scene.ranks.items()
+    }
+    return replace(scene, ranks=ranks)
+
+
 def _in_collectives(scene: Scene, channel: ChannelId, tracks: dict[int, Track]) -> Divergence | None:
     group = channel.group(scene.size)
     leavers = [rank for rank in group.members if (one := scene.ranks.get(rank)) and (one.ending or one.destroyed)]

@@ -1,12 +1,12 @@
 """How one rank spent a whole run, as samples show it. Unlike times, these can be compared between machines."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rankdoctor.model.source import Stack
 
 
-@dataclass(frozen=True)
-class Spent:
+class Spent(NamedTuple):
     """The shares of a rank's samples that found it in some state."""
 
     share: float = 0.0
@@ -28,8 +28,10 @@ class Line:
 @dataclass(frozen=True)
 class Habits:
     run_s: float
-    waiting: Spent
-    """In a collective of all the ranks."""
+    in_calls: Spent
+    """In a collective of any group, or in a DDP backward: it waited no longer than this."""
+    waiting_for_all: Spent
+    """Blocked in a collective of all the ranks."""
     without_gpu: Spent
     """In a DataLoader or a sleep."""
     unscheduled_share: float = 0.0

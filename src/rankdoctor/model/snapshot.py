@@ -23,6 +23,11 @@ class GroupId(NamedTuple):
     name: str
     incarnation: int
 
+    @property
+    def age(self) -> tuple[int, int]:
+        """Grows from one group to the next, except among those that torch names by a hash."""
+        return self.generation, int(self.name) if self.name.isdecimal() and len(self.name) < 20 else 0
+
 
 class ChannelId(NamedTuple):
     """A group and one of its backends. Calls are ordered within a channel, not across channels."""
@@ -135,6 +140,13 @@ class Snapshot:
     """`caught` has every exception that the script caught, not only those that passed through the guard."""
     habits: Habits | None = None
     """Only at the last look."""
+    forgotten: tuple[int, int] | None = None
+    """The `age` of the latest group whose track has been let go."""
+
+    def may_have_forgotten(self, channel: ChannelId) -> bool:
+        """Then having no track does not show that it made no call."""
+        is_unknown = channel not in self.tracks and channel.id not in self.definitions
+        return is_unknown and self.forgotten is not None and channel.id.age <= self.forgotten
 
     def departure(self, group: GroupId) -> Ending | None:
         """How it left a group of its own free will, if it has."""

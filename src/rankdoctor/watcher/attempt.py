@@ -92,6 +92,9 @@ class Attempt:
             if max(times, default=0) < before_ns:
                 self._past_crossings = [*self._past_crossings, *channel.settled_crossings()][-256:]
                 self._missed += channel.missed
+                for rank in channel.members if len(members) < len(channel.group.members) else ():
+                    track = channel.track(rank, (), 0, 0, False)
+                    self.members[rank].last_tracks[identity] = Track(track.count, track.count, posted=track.posted)
                 paths += self.channels.pop(identity).paths()
         followed = {identity.id for identity in self.channels}
         for member in self.members.values():
@@ -177,7 +180,7 @@ class Attempt:
             still_s=min(quiet_s, (now_ns - sample["moved_at"]) / 1e9) if sample else quiet_s,
             threads=tuple(sample["threads"]) if sample and sampled else None,
             trusted=not process.words[page.OFF] and not self.ambiguous,
-            tracks=tracks,
+            tracks={} if self.ambiguous else {**member.last_tracks, **tracks},
             definitions={}
             if self.ambiguous
             else {group: self._definition(one) for group, one in member.definitions.items()},
@@ -198,6 +201,7 @@ class Attempt:
             last_seen=position.stack,
             sees_handlers=process.sees_handlers,
             habits=self.profiles.habits(member.rank) if final else None,
+            forgotten=member.forgotten,
         )
 
     def _definition(self, event: Event) -> Definition:

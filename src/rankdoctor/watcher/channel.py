@@ -60,6 +60,10 @@ class Channel:
     def holds(self, rank: int) -> bool:
         return any(reader.words[ring.STATE] or reader.words[ring.SPAN_AT] for reader in self._readers(rank))
 
+    def is_in_call(self, rank: int) -> bool:
+        """As opposed to being in a backward pass that may make calls."""
+        return any(reader.words[ring.STATE] for reader in self._readers(rank))
+
     def is_shared(self) -> bool:
         return any(member.calls.words[ring.SHARED] for member in self.members.values() if member.calls)
 

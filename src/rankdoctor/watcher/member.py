@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from rankdoctor.model.snapshot import GroupId
+from rankdoctor.model.snapshot import ChannelId, GroupId, Track
 from rankdoctor.watcher.process import Process
 from rankdoctor.wire.journal import Event
 
@@ -24,6 +24,9 @@ class Member:
         self.workers: list[Process] = []
         self.definitions: dict[GroupId, Event] = {}
         self.destroyed: dict[GroupId, Event] = {}
+        self.last_tracks: dict[ChannelId, Track] = {}
+        """Its final counts on destroyed groups, whose members on other nodes may still hold their records."""
+        self.forgotten: tuple[int, int] | None = None
         self.departures = 0
         """How often it has destroyed a group."""
         self.short: Event | None = None
@@ -73,5 +76,8 @@ class Member:
             is_others = event["members"] and self.rank not in event["members"] and event["at"] < before_ns
             if group in old or world_of(group) in old or (is_others and group not in needed):
                 del self.definitions[group]
+        for channel in [one for one in self.last_tracks if one.id in old or world_of(one.id) in old]:
+            del self.last_tracks[channel]
+            self.forgotten = max(channel.id.age, self.forgotten or (0, 0))
         for group in old:
             del self.destroyed[group]

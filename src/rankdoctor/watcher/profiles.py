@@ -1,4 +1,4 @@
-"""Samples what the ranks on this machine do, from their second collective to their last."""
+"""Samples what the ranks on this machine do, from their second collective until they leave the job."""
 
 import re
 import time
@@ -43,10 +43,9 @@ class Profiles:
             self._note_channels(channels)
             for member in running:
                 self._note_stack(member, channels)
-        of_all = [channel for channel in channels if len(channel.group.members) == size]
         for member in running:
-            if followed := self._followed.get(member.rank):
-                followed.profile.waiting.add(any(channel.holds(member.rank) for channel in of_all), member.progress)
+            if member.rank in self._followed:
+                self._note_wait(member, channels, size)
 
     def of(self, rank: int) -> Profile:
         return self._followed[rank].profile if rank in self._followed else Profile()
@@ -56,19 +55,30 @@ class Profiles:
         if self.is_unclear or followed is None or (run_ns := followed.latest_ns - followed.began_ns) <= 0:
             return None
         profile = followed.profile
-        spent = profile.waiting.spent(), profile.without_gpu.spent()
-        return Habits(run_ns / 1e9, *spent, profile.unscheduled_ns / run_ns, self._runs_ahead, profile.lines())
+        spent = profile.in_calls.spent(), profile.waiting_for_all.spent(), profile.without_gpu.spent()
+        unscheduled_share = min(max(profile.unscheduled_ns / run_ns, 0.0), 1.0)
+        return Habits(run_ns / 1e9, *spent, unscheduled_share, self._runs_ahead, profile.lines())
 
     def _note_channels(self, channels: Collection[Channel]) -> None:
         for channel in channels:
             self.is_unclear |= channel.is_shared() or any(member.transfers for member in channel.members.values())
             self._runs_ahead |= channel.id.backend == "nccl"
 
+    def _note_wait(self, member: Member, channels: Collection[Channel], size: int) -> None:
+        rank, profile = member.rank, self._followed[member.rank].profile
+        holding = [channel for channel in channels if channel.holds(rank) and channel.id.backend == "gloo"]
+        is_in_call = any(one.is_in_call(rank) for one in holding)
+        waits = is_in_call or (bool(holding) and linux.waits_on_a_lock(member.process.pid))
+        profile.in_calls.add(bool(holding), member.progress)
+        profile.waiting.add(waits, member.progress)
+        profile.waiting_for_all.add(waits and all(len(one.group.members) == size for one in holding), member.progress)
+
     def _note_stack(self, member: Member, channels: Collection[Channel]) -> None:
         process, now_ns = member.process, time.monotonic_ns()
         followed, unscheduled_ns = self._followed.get(member.rank), linux.unscheduled_ns(process.pid)
+        calls = sum(channel.count(member.rank) for channel in channels)
         if followed is None:
-            if sum(channel.count(member.rank) for channel in channels) > 1:
+            if calls > 1:
                 self._followed[member.rank] = _Followed(now_ns, now_ns, now_ns, unscheduled_ns or 0)
             return
         followed.latest_ns = now_ns
@@ -78,4 +88,4 @@ class Profiles:
         if sample and sample["at"] > followed.sampled_ns:
             followed.sampled_ns, stack = sample["at"], self._sites.frames(sample["frames"])
             sleeps = bool(stack and _SLEEPS.search(stack[0].code))
-            followed.profile.add(stack, member.progress, sleeps or sample["via"] == "loader")
+            followed.profile.add(stack, calls, sleeps or sample["via"] == "loader")
