@@ -1,4 +1,4 @@
-"""Runs seeded random multi-group programs with real processes under `rankdoctor watch`, and counts the verdicts.
+"""Runs seeded random multi-group programs with real processes under rankdoctor, and counts the verdicts.
 
 Every other program is legal; the rest have one fault on one rank. With TEST_BACKEND=nccl the ranks share one GPU.
 Exits 1 if a legal program is disturbed, a fault is missed or another rank is named.
@@ -6,6 +6,7 @@ Exits 1 if a legal program is disturbed, a fault is missed or another rank is na
 
 import argparse
 import json
+import socket
 import subprocess
 import sys
 from collections import Counter
@@ -15,28 +16,43 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from live.launching import Job, watched
+from live.launching import HARNESS, RANKDOCTOR, Job, ours, watched
 from match.programs import FAULTS, generate
 
 GOOD = ("untouched", "right", "unnamed", "warned")
 
 
-def run(folder, seed, most_ranks):
+def commands(size, flags, on_two_nodes):
+    if not on_two_nodes:
+        return [watched("generated.program", size, *flags)]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        layout = ["--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
+    script = [HARNESS, "generated.program"]
+    return [
+        [*RANKDOCTOR, "run", *ours(*flags), *layout, "--node-rank", str(node), "--nproc-per-node", str(ranks), *script]
+        for node, ranks in enumerate((size // 2, size - size // 2))
+    ]
+
+
+def run(folder, seed, most_ranks, on_two_nodes):
     fault = FAULTS[seed // 2 % len(FAULTS)] if seed % 2 else None
-    program = generate(seed, fault, most_ranks)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "program.json").write_text(json.dumps({"seed": seed, **asdict(program)}))
-    job = Job(folder, watched("generated.program", program.size, *["--stall-timeout", "20"] * bool(fault)))
+    program, jobs = generate(seed, fault, most_ranks), []
+    for node, command in enumerate(commands(program.size, ["--stall-timeout", "20"] * bool(fault), on_two_nodes)):
+        (own := folder / f"node{node}").mkdir(parents=True, exist_ok=True)
+        (own / "program.json").write_text(json.dumps({"seed": seed, **asdict(program)}))
+        jobs.append(Job(own, command))
     try:
-        code = job.wait()
+        code = max([job.wait() for job in jobs], key=abs)
     except subprocess.TimeoutExpired:
         code = None
     finally:
-        job.end()
-    findings = [finding for finding in job.report["findings"] if finding["severity"] != "note"]
+        for job in jobs:
+            job.end()
+    findings = [finding for job in jobs for finding in job.report["findings"] if finding["severity"] != "note"]
+    firsts = [first for job in jobs for first in job.report["findings"][:1] if first["severity"] != "note"]
     if fault is None:
-        verdict = "untouched" if code == 0 and not findings and "result" in job.stdout else "disturbed"
-    elif findings and findings[0]["ranks"] not in ([], [program.culprit]):
+        verdict = "untouched" if code == 0 and not findings and "result" in jobs[0].stdout else "disturbed"
+    elif any(first["ranks"] not in ([], [program.culprit]) for first in firsts):
         verdict = "wrong"
     elif not code or not findings or findings[0]["cause"] in ("rank-stuck", "slow-rank"):
         verdict = "missed"
@@ -57,10 +73,12 @@ def main():
     parser.add_argument("--step", type=int, default=1, help="between seeds; odd ones have a fault")
     parser.add_argument("--most-ranks", type=int, default=5)
     parser.add_argument("--side-by-side", type=int, default=1)
+    parser.add_argument("--two-nodes", action="store_true", help="split the ranks between two launchers")
     arguments = parser.parse_args()
+    how = (arguments.most_ranks, arguments.two_nodes)
     seeds = range(arguments.first, arguments.first + arguments.count * arguments.step, arguments.step)
     with ThreadPoolExecutor(arguments.side_by_side) as pool:
-        counts = Counter(pool.map(lambda seed: run(arguments.folder / str(seed), seed, arguments.most_ranks), seeds))
+        counts = Counter(pool.map(lambda seed: run(arguments.folder / str(seed), seed, *how), seeds))
     for kind in ("legal", *FAULTS):
         print(f"{kind:10}", ", ".join(f"{count} {verdict}" for (of, verdict), count in counts.items() if of == kind))
     return int(any(verdict not in GOOD for _, verdict in counts))

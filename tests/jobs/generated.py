@@ -33,13 +33,11 @@ def start(call, group, rank, members, **how):
     return function(*arguments, group=group, **how)
 
 
-def program(rank, size):
-    given = json.loads(Path("program.json").read_text())
-    groups = [None, *(dist.new_group(members) for members in given["groups"][1:])]
-    rng, pending = random.Random(f"{given['seed']} {rank}"), []
+def make_calls(given, rank, rng):
+    """Gives the groups that it made."""
+    groups, pending = [None, *(dist.new_group(members) for members in given["groups"][1:])], []
     for group, call in given["calls"][str(rank)]:
-        if rng.random() < 0.03:
-            time.sleep(rng.choice([0.05, 0.05, 0.5, 0.5, 2.5]))
+        dawdle(rng, 0.03)
         later = rng.random() < 0.25
         work = start(call, groups[group], rank, len(given["groups"][group]), async_op=later)
         pending += [work] * later
@@ -47,4 +45,27 @@ def program(rank, size):
             pending.pop(rng.randrange(len(pending))).wait()
     for work in pending:
         work.wait()
+    return groups[1:]
+
+
+def dawdle(rng, chance):
+    if rng.random() < chance:
+        time.sleep(rng.choice([0.05, 0.05, 0.5, 0.5, 2.5]))
+
+
+def program(rank, size):
+    """A legal one runs twice. In between, ranks destroy some groups, each in its own time, or all start afresh."""
+    given = json.loads(Path("program.json").read_text())
+    rng, store = random.Random(f"{given['seed']} {rank}"), dist.distributed_c10d._get_default_store()
+    groups = make_calls(given, rank, rng)
+    if given["culprit"] is None:
+        dist.barrier()
+        backend, afresh = dist.get_backend(), given["seed"] % 4 == 0
+        for group in [None] if afresh else groups:
+            dawdle(rng, 0.3)
+            if afresh or backend == "nccl" or rng.random() < 0.6:  # on NCCL, every member must
+                dist.destroy_process_group(group)
+        if afresh:
+            dist.init_process_group(backend, store=dist.PrefixStore("again", store), rank=rank, world_size=size)
+        make_calls(given, rank, rng)
     return ones(1).item()
