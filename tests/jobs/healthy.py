@@ -1,8 +1,10 @@
 """Correct jobs that look suspicious. Each returns a number that the guard must not change."""
 
 import contextlib
+import os
 import pickle
 import signal
+import socket
 import threading
 import time
 
@@ -216,6 +218,24 @@ def receives_in_a_second_world(rank, size):
     time.sleep(3 * rank)
     (dist.send if rank else dist.recv)(value, 1 - rank)
     dist.barrier()
+    return value
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def ranks_are_numbered_anew(rank, size):
+    """Rank 0 keeps its number."""
+    port, value = torch.tensor([_free_port()], device=DEVICE), torch.ones(1)
+    dist.broadcast(port, 0)
+    port = port.item()
+    os.environ.pop("TORCHELASTIC_USE_AGENT_STORE")
+    first = dist.group.WORLD  # noqa: F841
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=-rank % size, world_size=size)
+    dist.all_reduce(value)
     return value
 
 

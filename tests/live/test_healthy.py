@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from live.launching import HARNESS, ON_GPU, watched
+from live.launching import HARNESS, ON_GPU, under_run, watched
 
 SCENARIOS = {
     "legal_differences": 3,
@@ -40,3 +40,37 @@ def test_healthy_job_is_untouched(start, name, size):
     assert plain.wait() == 0, plain.stderr
     assert "result" in output
     assert output == plain.stdout
+
+
+def test_a_job_that_numbers_its_ranks_anew_is_left_alone(start):
+    job = start(under_run(3, HARNESS, "healthy.ranks_are_numbered_anew"))
+    assert (job.wait(), job.stdout, job.report["findings"]) == (0, "result 3.000000\n", []), job.stderr
+
+
+def wrapped(before):
+    """Rank 1 runs `before` once rank 0 waits for it. `py` runs a line of Python in a wrapper of its own."""
+    script = f"""
+        py() {{ timeout 100 {sys.executable} -c "$1"; }}
+        if [ "$RANK" = 1 ]; then
+            until grep -q '"entering"' "$RANKDOCTOR_RECORDS/journal"; do sleep 0.1; done
+            {before}
+        fi
+        {sys.executable} {HARNESS} healthy.ranks_take_turns
+    """
+    return under_run(2, "--no-python", "sh", "-c", script, flags=["--stall-notice", "60"])
+
+
+def test_python_that_a_ranks_wrapper_runs_first_is_not_taken_for_the_rank(start):
+    job = start(wrapped("py pass; sleep 2; py 'import missing'; sleep 4"))
+    assert (job.wait(), job.report["findings"], job.report["gaps"]) == (0, [], []), job.stderr
+    assert "result" in job.stdout
+
+
+@pytest.mark.parametrize(
+    ("before", "cause"),
+    [("py pass; exit 0", "rank-exited"), ("py 'import missing'; py pass; exit 1", "rank-exception")],
+)
+def test_a_rank_whose_wrapper_ends_too_is_named(start, before, cause):
+    job = start(wrapped(before))
+    assert job.wait() != 0
+    assert (job.finding["cause"], job.finding["ranks"]) == (cause, [1]), job.stderr

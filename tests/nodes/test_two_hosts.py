@@ -6,7 +6,7 @@ import pytest
 from live.launching import HARNESS
 from rigs import needs_hosts
 
-from nodes.commands import C10D, STATIC, one_rank_each, run, watch
+from nodes.commands import C10D, PYTHON, STATIC, one_rank_each, run, watch
 
 pytestmark = needs_hosts
 
@@ -24,6 +24,46 @@ def test_a_destroyed_group_is_not_held_against_a_healthy_job(hosts, name):
     hosts.run(run(STATIC, HARNESS, f"healthy.{name}"))
     assert hosts.codes == [0, 0] and "rankdoctor: " not in hosts.logs, hosts.logs
     assert "result" in hosts.log(0)
+
+
+TWO_TRIALS = """
+import os, time, torch, torch.distributed as dist
+node, trial = int(os.environ["GROUP_RANK"]), int(os.environ["LOCAL_RANK"])
+time.sleep(2 * (node == trial))
+store = dist.TCPStore(os.environ["MASTER_ADDR"], 29600 + trial, 2, node == 0, wait_for_workers=False)
+dist.init_process_group("gloo", store=store, rank=node, world_size=2)
+value = torch.zeros(8 + trial)
+for _ in range(30):
+    dist.all_reduce(value)
+    time.sleep(0.1)
+dist.barrier()
+"""
+NEW_STORE = """
+import os, time, torch.distributed as dist
+rank = int(os.environ["RANK"])
+for port, pause_s in ((29500, 0), (29501, 7)):
+    dist.init_process_group("gloo", f"tcp://{os.environ['MASTER_ADDR']}:{port}", rank=rank, world_size=2)
+    for _ in range(80):
+        dist.barrier()
+        time.sleep(0.1)
+    time.sleep(pause_s * (rank == 0))
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+
+
+def test_ranks_of_two_jobs_are_not_compared(hosts, tmp_path):
+    (tmp_path / "train.py").write_text(TWO_TRIALS)
+    hosts.run(run(f"{STATIC} --nproc-per-node 2", "train.py"))
+    assert hosts.codes == [0, 0] and "rankdoctor: " not in hosts.logs, hosts.logs
+
+
+def test_the_nodes_follow_the_job_to_a_new_store(hosts, tmp_path):
+    (tmp_path / "train.py").write_text(NEW_STORE)
+    variables = 'RANK=$HOST_INDEX WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 MASTER_ADDR="$MASTER_IP"'
+    hosts.run(watch(f"env {variables} {PYTHON} train.py", "--stall-notice 3"))
+    assert hosts.codes == [0, 0] and "vanished" not in hosts.logs, hosts.logs
+    assert "rank 0 is sleeping" in hosts.log(1), hosts.logs
 
 
 def test_a_straggler_on_another_node_gets_the_same_note_on_both(hosts):

@@ -42,6 +42,7 @@ class Fellowship:
         self._closed_in_time = False
         """The leader had not yet concluded when this node's command ended, so its conclusion covers this node."""
         self._contact = Outcome()
+        self._began_with: tuple[Attempt, int] | None = None
         hold = names.launcher_hold_path if layout.most_nodes else names.failure_hold_path
         self._hold = Path(hold(folder))
         if not layout.hosts_store:
@@ -83,14 +84,14 @@ class Fellowship:
         return with_losses(outcome, scene, [lost], self._limits)
 
     def is_superseded_by(self, attempt: Attempt) -> bool:
-        """Under `watch`, a later attempt may bring a new store."""
-        view = self.node.view
-        is_new = isinstance(view, LocalView) and view.attempt is not attempt
+        """Under `watch`, a later attempt or a new default group may bring a new store, and the old one closes."""
+        is_new = self._began_with not in (None, _stage_of(attempt))
         return is_new and self._closing_s is None and not self.node.layout.most_nodes
 
     def tick(self, clock_s: float, attempt: Attempt | None, signal: int) -> None:
         node = self.node
         node.clock_s, node.signal = clock_s, signal
+        self._began_with = self._began_with or (_stage_of(attempt) if attempt else None)
         if attempt and not self.is_over and (not isinstance(node.view, LocalView) or node.view.attempt is not attempt):
             node.view, node.outcome = LocalView(attempt, node.view.number + 1 if node.view else 1), None
         if not self.is_over:
@@ -164,6 +165,10 @@ def layout_of(attempt: Attempt) -> Layout | None:
     if attempt.endpoint is None:
         return None
     return Layout(socket.gethostname(), *attempt.endpoint, hosts_store=0 in attempt.members)
+
+
+def _stage_of(attempt: Attempt) -> tuple[Attempt, int]:
+    return attempt, max([1, *(member.generation for member in attempt.members.values())])
 
 
 def _has_error(outcome: Outcome | None) -> bool:

@@ -32,6 +32,7 @@ class Hearing:
         self.nodes: dict[str, Progress] = {}
         self.ranks: set[int] = set()
         self._limits = limits
+        self._port = 0
         self._references: dict[str, Reference] = {}
         self._most_references = _SPARE_REFERENCES
         self._compared: dict[str, tuple[int, bytes]] = {}
@@ -46,6 +47,8 @@ class Hearing:
         self._looked_s = float("-inf")
 
     def admits(self, node: str, progress: Progress) -> bool:
+        if self._port and progress.port not in (0, self._port):  # another job of the same command
+            return False
         if node in self.nodes:
             return self.nodes[node].attempt == progress.attempt
         same_size = not progress.size or not self.size or progress.size == self.size
@@ -54,6 +57,7 @@ class Hearing:
     def take(self, node: str, progress: Progress) -> None:
         self.nodes[node], self.size = progress, self.size or progress.size
         self.ranks.update(progress.ranks)
+        self._port = self._port or progress.port
         for key, stretch in progress.stretches.items():
             if stretch.records and self._compared.get(key) != (stretch.start, stretch.records):
                 self._compared[key] = (stretch.start, stretch.records)

@@ -60,6 +60,7 @@ class LocalView:
             running=len(running),
             news=attempt.news() % 2**31,
             calls=sum(member.progress for member in members) % 2**31,
+            port=attempt.first_port,
         )
         reached = {}
         for identity, channel in attempt.channels.items() if not attempt.ambiguous else ():

@@ -55,6 +55,8 @@ class Progress(Struct, omit_defaults=True):
     news: int = 0
     calls: int = 0
     """Changes whenever a rank begins or ends a call."""
+    port: int = 0
+    """Of the attempt's first store, once it is known."""
 
 
 class Digest(Struct, omit_defaults=True):

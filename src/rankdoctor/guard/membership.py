@@ -4,7 +4,7 @@ import os
 import sys
 
 from ..wire import names
-from . import endings, errors, pulse
+from . import ancestry, endings, errors, pulse
 from .recorder import recorder
 
 Claim = tuple[str, int, int]
@@ -64,7 +64,8 @@ def _claim(claim: Claim) -> None:
     if recorder.page is None:
         local_size = os.environ.get("LOCAL_WORLD_SIZE", "")
         python = {"python": sys.executable, "sees_handlers": errors.SEES_EVERY_HANDLER}
-        recorder.open("rank", command=sys.orig_argv[1:9], local_size=local_size, parent=_owner(), **python)
+        origin = {"parent": _owner(), "wrappers": ancestry.wrappers(recorder.watcher)}
+        recorder.open("rank", command=sys.orig_argv[1:9], local_size=local_size, **origin, **python)
         os.environ[names.OWNER_ENV] = str(os.getpid())
         endings.install()
         pulse.start(pulse.RANK_PERIOD_S)

@@ -64,7 +64,11 @@ def waited_for_unseen_s(scene: Scene) -> float:
 
 
 def _waited_on_s(snapshot: Snapshot, channels: set[ChannelId]) -> float:
-    tracks = {channel: track for channel, track in snapshot.tracks.items() if channel in channels}
+    tracks = {
+        channel: track
+        for channel, track in snapshot.tracks.items()
+        if channel in channels and not snapshot.departure(channel.id)
+    }
     in_setup = any(definition.state == "inside" for definition in snapshot.definitions.values())
     if in_setup or any(track.phase in ("launching", "waiting") for track in tracks.values()):
         return snapshot.quiet_s

@@ -13,6 +13,7 @@ from rankdoctor.model.snapshot import Caught, ChannelId, Definition, Members, Sc
 from rankdoctor.model.source import Stack
 from rankdoctor.model.text import count_of, name_ranks
 from rankdoctor.model.waits import LateRank
+from rankdoctor.watcher import linux
 from rankdoctor.watcher.channel import Channel
 from rankdoctor.watcher.endings import ending_of
 from rankdoctor.watcher.member import Member, group_id, world_of
@@ -39,11 +40,14 @@ class Attempt:
         self.fixed_roster = job.startswith("spawn/") or (job.startswith("env/") and not job.endswith("/"))
         self.size = 0
         self.endpoint: tuple[str, int] | None = None
-        """The host and port of its store."""
+        """The host and port of its latest store."""
+        self.first_port = 0
+        """Of its first store. It tells two jobs apart on every node."""
         self.members: dict[int, Member] = {}
         self.channels: dict[ChannelId, Channel] = {}
         self.ambiguous = False
-        """Two live processes claim one rank, so calls cannot be paired."""
+        """Two live processes claim one rank, or ranks have been numbered anew, so calls cannot be paired."""
+        self.is_renumbered = False
         self.is_only_work = True
         """The command has run no other job, and no earlier attempt that got past its start."""
         self.sites = sites
@@ -54,6 +58,15 @@ class Attempt:
     @property
     def alive(self) -> bool:
         return any(member.process.alive for member in self.members.values())
+
+    def is_between_commands(self, member: Member) -> bool:
+        """Its process has ended without joining the job, under a wrapper of its own that may yet start the real one."""
+        if member.definitions or not member.process.is_over or not member.process.wrappers:
+            return False
+        others = [one.process for one in self.members.values() if one is not member]
+        shared = {pid for process in others for pid in (process.pid, *process.wrappers)}
+        states = (linux.stat(pid) for pid in member.process.wrappers if pid not in shared)
+        return any(now and now.state not in "ZX" for now in states)
 
     def note(self, member: Member, event: Event) -> None:
         member.note(event)
@@ -110,19 +123,23 @@ class Attempt:
         gaps = []
         if alone and (unseen := set(range(self.size)) - self.members.keys()):
             gaps.append(f"nothing was seen of {name_ranks(unseen)}")
+        if between := [rank for rank, member in self.members.items() if self.is_between_commands(member)]:
+            gaps.append(f"on {name_ranks(between)}, Python has ended without joining the job, and its wrapper runs on")
         for rank, member in sorted(self.members.items()):
             if member.process.words[page.OFF]:
                 reason = member.process.events.get("off", {}).get("reason", "it could not write its records")
                 gaps.append(f"the guard of rank {rank} switched itself off: {reason}")
         if missed := self._missed + sum(channel.missed for channel in self.channels.values()):
             gaps.append(f"{count_of(missed, 'record')} went by too fast to be compared")
-        if self.ambiguous:
+        if self.is_renumbered:
+            gaps.append("a rank joined a job under another number, so calls under the first were no longer compared")
+        elif self.ambiguous:
             gaps.append("two processes claimed the same rank, so their calls were not compared")
         return tuple(gaps)
 
     def news(self) -> int:
         """A number that changes when a rank ends or gives a sign of ending."""
-        processes = [member.process for member in self.members.values()]
+        processes = [member.process for member in self.members.values() if not self.is_between_commands(member)]
         return sum(len(one.events.keys() - {"left"}) + one.dead_ns + (one.exit_code or 0) for one in processes)
 
     def held_processes(self) -> list[Process]:
@@ -151,7 +168,12 @@ class Attempt:
         return {identity: channel.focus() for identity, channel in self.channels.items()}
 
     def scene(self, clock_s: float, focus: Focus, depth: int, final: bool = False) -> Scene:
-        ranks = {rank: self._snapshot(member, clock_s, focus, depth, final) for rank, member in self.members.items()}
+        shown = [
+            (member.first_failure if member.process.is_over else None) or member
+            for member in self.members.values()
+            if final or not self.is_between_commands(member)
+        ]
+        ranks = {member.rank: self._snapshot(member, clock_s, focus, depth, final) for member in shown}
         return Scene(self.size, ranks, self.fixed_roster)
 
     def _snapshot(self, member: Member, clock_s: float, focus: Focus, depth: int, final: bool) -> Snapshot:

@@ -22,6 +22,8 @@ class Member:
         self.rank = rank
         self.process = process
         self.workers: list[Process] = []
+        self.failed_before: Member | None = None
+        """An earlier command of this rank, which failed without having joined the job."""
         self.definitions: dict[GroupId, Event] = {}
         self.destroyed: dict[GroupId, Event] = {}
         self.last_tracks: dict[ChannelId, Track] = {}
@@ -42,6 +44,16 @@ class Member:
     @property
     def has_left(self) -> bool:
         return self._world in self.destroyed
+
+    @property
+    def generation(self) -> int:
+        return self._world.generation if self._world else 0
+
+    @property
+    def first_failure(self) -> "Member | None":
+        """Among the commands of this rank that never joined the job."""
+        has_failed = self.process.exit_code or "raised" in self.process.events
+        return None if self.definitions else self.failed_before or (self if has_failed else None)
 
     @property
     def is_setting_up(self) -> bool:

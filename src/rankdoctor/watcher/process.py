@@ -40,6 +40,7 @@ class Process:
         self.local_size: str = event.get("local_size", "")
         self.parent: int = event.get("parent", 0)
         """The rank that it descends from, if it does."""
+        self.wrappers: tuple[int, ...] = tuple(event.get("wrappers", ()))
         self.owner: int | None = event.get("owner")
         self.started_ns = int(self.name.rpartition("-")[2])
         self.nccl_log_path = names.nccl_log_path(folder, self.pid)
@@ -64,6 +65,11 @@ class Process:
     @property
     def alive(self) -> bool:
         return not self.dead_ns
+
+    @property
+    def is_over(self) -> bool:
+        """It has ended, or is about to."""
+        return not self.alive or not self.events.keys().isdisjoint(("end", "raised"))
 
     def check(self, clock_s: float) -> None:
         """Look at the process. Done before its records are read, so that a dead one's records are known to be whole."""

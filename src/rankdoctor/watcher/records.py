@@ -119,7 +119,8 @@ class Records:
             if kind == "ring":
                 attempt.attach(member, event, RingReader(names.ring_path(self._folder, process.name, event["number"])))
             elif kind == "store":
-                attempt.endpoint = attempt.endpoint or (event["host"], event["port"])
+                attempt.endpoint = (event["host"], event["port"])
+                attempt.first_port = attempt.first_port or event["port"]
             elif kind in ("entering", "entered", "left", "short", "gpu", "transport"):
                 attempt.note(member, event)
 
@@ -139,11 +140,16 @@ class Records:
         if attempt is None:
             attempt = Attempt(job, self._sites)
             self.attempts.append(attempt)
+        earlier, role = self._roles.get(process.name, (None, None))
+        if earlier and role and role.definitions and (earlier, role.rank) != (attempt, rank):
+            # Those that happen to keep their number stay behind, and would seem to have been left.
+            earlier.ambiguous = earlier.is_renumbered = True
         holder = attempt.members.get(rank)
         if holder is None or holder.process is not process:
             if holder and holder.definitions:
                 attempt.ambiguous = True
             attempt.members[rank] = Member(rank, process)
+            attempt.members[rank].failed_before = holder.first_failure if holder else None
         attempt.size = size or attempt.size
         self._roles[process.name] = attempt, attempt.members[rank]
 
@@ -152,7 +158,11 @@ class Records:
             return False
         holder = attempt.members.get(rank)
         if holder is None:
+            if any(map(attempt.is_between_commands, attempt.members.values())):
+                return True
             ends = [member.process.dead_ns or process.started_ns for member in attempt.members.values()]
             return max(ends, default=process.started_ns) >= process.started_ns
-        # A holder that never called init_process_group was a wrapper around this process.
+        if attempt.is_between_commands(holder):
+            return True
+        # A live holder that never called init_process_group is a wrapper around this process.
         return holder.process is process or (holder.process.alive and not holder.has_left)
