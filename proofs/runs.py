@@ -43,7 +43,6 @@ class Run:
             **({"BACKEND": "gloo", "WORLD_SIZE": "3"} if suite.file.stem == "test_distributed_spawn" else {}),
             # Some of these exit straight after init_process_group, which now and then breaks a slower rank's.
             **({"TORCH_DIST_INIT_BARRIER": "1"} if re.search("dtensor|mesh", suite.name) else {}),
-            "TORCHINDUCTOR_DETERMINISTIC": "1",  # or it times several kernels, which add in different orders
             "GLOO_SOCKET_IFNAME": "lo",
             "PYTHONHASHSEED": "0",
         }

@@ -25,6 +25,9 @@ def collectives(value):
     return functional.all_gather_tensor(value * 2, 0, dist.group.WORLD) + 1
 
 
+# Otherwise Inductor times several kernels, which add in different orders. TORCHINDUCTOR_DETERMINISTIC does not do:
+# Dynamo overwrites it with this setting after the first frame that it compiles.
+torch.use_deterministic_algorithms(True, warn_only=True)
 torch._inductor.config.triton.autotune_pointwise = False
 join()
 for mode in (None, *["reduce-overhead"] * (DEVICE == "cuda")):
