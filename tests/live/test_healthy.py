@@ -68,9 +68,13 @@ def test_python_that_a_ranks_wrapper_runs_first_is_not_taken_for_the_rank(start)
 
 @pytest.mark.parametrize(
     ("before", "cause"),
-    [("py pass; exit 0", "rank-exited"), ("py 'import missing'; py pass; exit 1", "rank-exception")],
+    [
+        ("py pass; exit 0", "rank-exited"),
+        ("py 'import optional'; py 'import needed'; py pass; exit 1", "rank-exception"),
+    ],
 )
 def test_a_rank_whose_wrapper_ends_too_is_named(start, before, cause):
     job = start(wrapped(before))
     assert job.wait() != 0
     assert (job.finding["cause"], job.finding["ranks"]) == (cause, [1]), job.stderr
+    assert ("needed" in job.finding["summary"]) == ("needed" in before)

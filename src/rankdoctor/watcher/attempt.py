@@ -169,7 +169,7 @@ class Attempt:
 
     def scene(self, clock_s: float, focus: Focus, depth: int, final: bool = False) -> Scene:
         shown = [
-            (member.first_failure if member.process.is_over else None) or member
+            (member.last_failure if member.process.is_over else None) or member
             for member in self.members.values()
             if final or not self.is_between_commands(member)
         ]

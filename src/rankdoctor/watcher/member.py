@@ -50,10 +50,10 @@ class Member:
         return self._world.generation if self._world else 0
 
     @property
-    def first_failure(self) -> "Member | None":
+    def last_failure(self) -> "Member | None":
         """Among the commands of this rank that never joined the job."""
         has_failed = self.process.exit_code or "raised" in self.process.events
-        return None if self.definitions else self.failed_before or (self if has_failed else None)
+        return None if self.definitions else self if has_failed else self.failed_before
 
     @property
     def is_setting_up(self) -> bool:

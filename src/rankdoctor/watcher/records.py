@@ -149,7 +149,7 @@ class Records:
             if holder and holder.definitions:
                 attempt.ambiguous = True
             attempt.members[rank] = Member(rank, process)
-            attempt.members[rank].failed_before = holder.first_failure if holder else None
+            attempt.members[rank].failed_before = holder.last_failure if holder else None
         attempt.size = size or attempt.size
         self._roles[process.name] = attempt, attempt.members[rank]
 
