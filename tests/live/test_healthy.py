@@ -78,3 +78,4 @@ def test_a_rank_whose_wrapper_ends_too_is_named(start, before, cause):
     assert job.wait() != 0
     assert (job.finding["cause"], job.finding["ranks"]) == (cause, [1]), job.stderr
     assert ("needed" in job.finding["summary"]) == ("needed" in before)
+    assert len(job.report["findings"]) == 1, job.stderr

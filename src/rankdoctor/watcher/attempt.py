@@ -61,12 +61,14 @@ class Attempt:
 
     def is_between_commands(self, member: Member) -> bool:
         """Its process has ended without joining the job, under a wrapper of its own that may yet start the real one."""
-        if member.definitions or not member.process.is_over or not member.process.wrappers:
-            return False
+        return any(now and now.state not in "ZX" for now in map(linux.stat, self.outliving_wrappers(member)))
+
+    def outliving_wrappers(self, member: Member) -> set[int]:
+        """Those of a process that ended without joining the job. One that other ranks share is their launcher."""
+        if member.definitions or not member.process.is_over:
+            return set()
         others = [one.process for one in self.members.values() if one is not member]
-        shared = {pid for process in others for pid in (process.pid, *process.wrappers)}
-        states = (linux.stat(pid) for pid in member.process.wrappers if pid not in shared)
-        return any(now and now.state not in "ZX" for now in states)
+        return set(member.process.wrappers) - {pid for process in others for pid in (process.pid, *process.wrappers)}
 
     def note(self, member: Member, event: Event) -> None:
         member.note(event)

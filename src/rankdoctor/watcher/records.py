@@ -93,8 +93,9 @@ class Records:
         elif kind == "reaped":
             self.note_exit(event["pid"], event["code"])
         elif kind == "signalled":
-            if target := self._by_pid.get(event["pid"]):
-                target.signals = [*target.signals[:16], event]
+            for target in self._by_pid.values():  # a launcher signals a wrapper's whole process group
+                if event["pid"] == target.pid or (event["pid"] in target.wrappers and not event["own"]):
+                    target.signals = [*target.signals[:16], event]
         elif process := self._processes.get(event["process"]):
             self._apply_own(process, event)
 
@@ -162,7 +163,7 @@ class Records:
                 return True
             ends = [member.process.dead_ns or process.started_ns for member in attempt.members.values()]
             return max(ends, default=process.started_ns) >= process.started_ns
-        if attempt.is_between_commands(holder):
+        if not attempt.outliving_wrappers(holder).isdisjoint((process.pid, *process.wrappers)):
             return True
         # A live holder that never called init_process_group is a wrapper around this process.
         return holder.process is process or (holder.process.alive and not holder.has_left)
