@@ -175,6 +175,19 @@ def test_two_nodes_with_one_node_rank(hosts):
     assert hosts.codes == [1, 1]
 
 
+@pytest.mark.parametrize("last", [0, 1])
+def test_nodes_that_disagree_on_their_number_get_a_warning_and_finish(hosts, tmp_path, last):
+    (tmp_path / "train.py").write_text(
+        "import os, sys, time\n"
+        "time.sleep(2 * (os.environ['RANK'] == sys.argv[1]))\n"
+        "print('told', os.environ['WORLD_SIZE'], os.environ['GROUP_WORLD_SIZE'])\n"
+    )
+    hosts.run(run(STATIC.replace("--nnodes 2", "--nnodes $((2 + HOST_INDEX))"), "train.py", str(last)))
+    finding = hosts.common_finding()
+    assert (finding["cause"], finding["severity"], hosts.codes) == ("world-size-mismatch", "warning", [0, 0])
+    assert "told 2 2" in hosts.log(0) and "told 2 3" in hosts.log(1)
+
+
 def test_a_late_node_gets_a_notice_and_the_job_runs(hosts):
     wait = 'while [ "$HOST_INDEX" = 1 ] && ! grep -qs "node rank 1" out0/report.json; do sleep 0.1; done'
     hosts.run(f"{wait}; {run(f'{STATIC} --stall-notice 3', HARNESS, 'healthy.activation_checkpointing')}")

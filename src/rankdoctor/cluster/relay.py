@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterator
 from typing import Any
 
+from rankdoctor.launch import exit_barrier
 from rankdoctor.wire import hold, names
 
 _LONGEST_HOLD_S = 20.0
@@ -20,6 +21,8 @@ def alongside(arguments: Any) -> Iterator[None]:
         if folder and (layout := layout_fields(arguments)):
             stores = _keep_stores()
             _fork_proxy(folder, layout)
+            if layout["node_rank"] is not None:
+                exit_barrier.count_as_node_0_does()
     failed = True
     try:
         yield
