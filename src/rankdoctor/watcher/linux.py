@@ -48,7 +48,11 @@ def has_signal(pid: int, field: str, number: int) -> bool:
 
 
 def is_sleeping(pid: int) -> bool:
-    return "nanosleep" in _kernel_function(pid)
+    function = _kernel_function(pid)
+    if "select" in function or "poll" in function:  # Python 3.10 sleeps in a `select` on no files
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/syscall") as file:
+            return file.read().split()[1:3] == ["0x0", "0x0"]
+    return "nanosleep" in function
 
 
 def waits_on_a_lock(pid: int) -> bool:
