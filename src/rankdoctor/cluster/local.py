@@ -50,7 +50,7 @@ class LocalView:
 
     def progress(self, clock_s: float, delivered: Mapping[str, int]) -> tuple[Progress, dict[str, int]]:
         attempt, members = self.attempt, self.attempt.members.values()
-        running = [member for member in members if member.process.alive and "end" not in member.process.events]
+        running = [member for member in members if member.process.is_running]
         progress = Progress(
             self.number,
             attempt.size,

@@ -24,6 +24,11 @@ class GroupId(NamedTuple):
     incarnation: int
 
     @property
+    def world(self) -> "GroupId":
+        """The default group that it was made in."""
+        return GroupId(self.generation, "", 0)
+
+    @property
     def age(self) -> tuple[int, int]:
         """Grows from one group to the next, except among those that torch names by a hash."""
         return self.generation, int(self.name) if self.name.isdecimal() and len(self.name) < 20 else 0
@@ -150,10 +155,7 @@ class Snapshot:
 
     def departure(self, group: GroupId) -> Ending | None:
         """How it left a group of its own free will, if it has."""
-        ending, destroyed = (
-            self.ending,
-            self.destroyed.get(group) or self.destroyed.get(GroupId(group.generation, "", 0)),
-        )
+        ending, destroyed = self.ending, self.destroyed.get(group) or self.destroyed.get(group.world)
         if ending is None or (destroyed and ending.failed and destroyed.at_ns < ending.at_ns):
             return destroyed
         return None if ending.failed or ending.knock_on else ending
@@ -176,4 +178,4 @@ class Scene:
         snapshot = self.trusted(rank)
         if snapshot is None or snapshot.departure(group) is None:
             return False
-        return self.fixed_roster or GroupId(group.generation, "", 0) in snapshot.definitions
+        return self.fixed_roster or group.world in snapshot.definitions

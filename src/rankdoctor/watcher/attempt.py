@@ -16,7 +16,7 @@ from rankdoctor.model.waits import LateRank
 from rankdoctor.watcher import linux
 from rankdoctor.watcher.channel import Channel
 from rankdoctor.watcher.endings import ending_of
-from rankdoctor.watcher.member import Member, group_id, world_of
+from rankdoctor.watcher.member import Member, group_id
 from rankdoctor.watcher.process import Position, Process
 from rankdoctor.watcher.profiles import Profiles
 from rankdoctor.watcher.rings import RingReader
@@ -98,7 +98,7 @@ class Attempt:
         """Let go of the groups that every member had destroyed by the last clean look, and give their files."""
         paths = []
         for identity, channel in list(self.channels.items()):
-            gone = {identity.id, world_of(identity.id)}
+            gone = {identity.id, identity.id.world}
             members = [self.members[rank] for rank in channel.group.members if rank in self.members]
             times = [
                 min((member.destroyed[key]["at"] for key in gone & member.destroyed.keys()), default=before_ns)

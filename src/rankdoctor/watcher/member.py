@@ -13,10 +13,6 @@ def group_id(event: Event) -> GroupId:
     return GroupId(event["generation"], event["name"], event["incarnation"])
 
 
-def world_of(group: GroupId) -> GroupId:
-    return GroupId(group.generation, "", 0)
-
-
 class Member:
     def __init__(self, rank: int, process: Process) -> None:
         self.rank = rank
@@ -70,7 +66,7 @@ class Member:
             while self._inside:
                 self._inside.pop()["state"] = "failed" if event["failed"] else "done"
         elif kind == "left":
-            self.destroyed[world_of(group_id(event)) if event["everything"] else group_id(event)] = event
+            self.destroyed[group_id(event).world if event["everything"] else group_id(event)] = event
             self.departures += 1
         elif kind == "short":
             self.short = event
@@ -81,14 +77,14 @@ class Member:
         """Keep the latest groups that it destroyed, those that it still has, and those whose calls are `followed`."""
         if len(self.destroyed) <= 2 * KEPT_DESTROYED:
             return
-        needed = {*followed, *map(world_of, followed)}
+        needed = {*followed, *(group.world for group in followed)}
         before_ns = list(self.destroyed.values())[-KEPT_DESTROYED]["at"]
         old = {group for group, event in self.destroyed.items() if event["at"] < before_ns and group not in needed}
         for group, event in list(self.definitions.items()):
             is_others = event["members"] and self.rank not in event["members"] and event["at"] < before_ns
-            if group in old or world_of(group) in old or (is_others and group not in needed):
+            if group in old or group.world in old or (is_others and group not in needed):
                 del self.definitions[group]
-        for channel in [one for one in self.last_tracks if one.id in old or world_of(one.id) in old]:
+        for channel in [one for one in self.last_tracks if one.id in old or one.id.world in old]:
             del self.last_tracks[channel]
             self.forgotten = max(channel.id.age, self.forgotten or (0, 0))
         for group in old:

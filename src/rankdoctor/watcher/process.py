@@ -67,9 +67,14 @@ class Process:
         return not self.dead_ns
 
     @property
+    def is_running(self) -> bool:
+        """Its script has not run to its end. It may have raised, and be in an exit handler."""
+        return self.alive and "end" not in self.events
+
+    @property
     def is_over(self) -> bool:
         """It has ended, or is about to."""
-        return not self.alive or not self.events.keys().isdisjoint(("end", "raised"))
+        return not self.is_running or "raised" in self.events
 
     def check(self, clock_s: float) -> None:
         """Look at the process. Done before its records are read, so that a dead one's records are known to be whole."""
@@ -105,7 +110,7 @@ class Process:
 
     @property
     def holds_gil(self) -> bool:
-        beating = self.alive and not self.stopped and not self.words[page.OFF] and "end" not in self.events
+        beating = self.is_running and not self.stopped and not self.words[page.OFF]
         return beating and time.monotonic_ns() - max(self.words[page.BEAT], self.started_ns) > _GIL_HELD_NS
 
     def gil_held_since_before(self, at_ns: int) -> bool:

@@ -37,15 +37,16 @@ class Profiles:
     def follow(self, members: Collection[Member], channels: Collection[Channel], size: int, clock_s: float) -> None:
         if self.is_unclear or size < 2:
             return
-        running = [one for one in members if one.process.alive and "end" not in one.process.events and not one.has_left]
+        running = [one for one in members if one.process.is_running and not one.has_left]
         if clock_s >= self._stacks_due_s:
             self._stacks_due_s = clock_s + _STACKS_EVERY_S
             self._note_channels(channels)
             for member in running:
                 self._note_stack(member, channels)
-        for member in running:
+        on_gloo = [channel for channel in channels if channel.id.backend == "gloo"]
+        for member in running if on_gloo else ():
             if member.rank in self._followed:
-                self._note_wait(member, channels, size)
+                self._note_wait(member, on_gloo, size)
 
     def of(self, rank: int) -> Profile:
         return self._followed[rank].profile if rank in self._followed else Profile()
@@ -66,7 +67,7 @@ class Profiles:
 
     def _note_wait(self, member: Member, channels: Collection[Channel], size: int) -> None:
         rank, profile = member.rank, self._followed[member.rank].profile
-        holding = [channel for channel in channels if channel.holds(rank) and channel.id.backend == "gloo"]
+        holding = [channel for channel in channels if channel.holds(rank)]
         is_in_call = any(one.is_in_call(rank) for one in holding)
         waits = is_in_call or (bool(holding) and linux.waits_on_a_lock(member.process.pid))
         profile.in_calls.add(bool(holding), member.progress)
