@@ -40,8 +40,8 @@ def solved(failure, cure, round_s=1):
 @pytest.mark.parametrize(
     ("failure", "cure", "cause", "confidence"),
     [
-        (("hang", CONNECT), INTERFACE, "wrong-interface", "certain"),
-        (("error", FIRST_CALL), INTERFACE | SOCKET, "wrong-interface", "certain"),
+        (("hang", CONNECT), INTERFACE, "wrong-interface", "likely"),
+        (("error", FIRST_CALL), INTERFACE | SOCKET, "wrong-interface", "likely"),
         (("hang", CONNECT), None, "wrong-interface", "possible"),
         (("crash", FIRST_CALL), None, "rank-signal", "possible"),
         (("hang", CONNECT), {"NCCL_SOCKET_NTHREADS": None}, "wrong-interface", "likely"),
@@ -59,6 +59,6 @@ def test_the_probes_are_believed_only_as_far_as_the_trials_bear_them_out(failure
     assert finding.summary.startswith(SURVEYED.summary) == (cause == SURVEYED.cause and not finding.unset)
 
 
-def test_a_cure_that_there_was_no_time_to_narrow_down_proves_nothing_about_the_interface():
+def test_a_cure_is_given_whole_when_there_is_no_time_to_narrow_it_down():
     finding = solved(("hang", CONNECT), SOCKET, round_s=17)
     assert INTERFACE.items() < finding.settings.items() and finding.confidence == "likely"

@@ -73,10 +73,8 @@ class Investigation:
         if not cure:
             is_in_doubt = surveyed.confidence != "certain" and any(knob.picks_interface for knob in knobs)
             return replace(surveyed, confidence="possible") if is_in_doubt else surveyed
-        if not any(knob.picks_interface for knob in cure):
-            return None
-        is_minimal = len(cure) == 1 or not self._gaps
-        return replace(surveyed, confidence="certain") if is_minimal else surveyed
+        # The failure is not repeated, so one passing trial makes the finding no surer than the probes were.
+        return surveyed if any(knob.picks_interface for knob in cure) else None
 
     def _run(self, what: str, groups: Sequence[Sequence[int]], setup: Setup) -> list[Trial]:
         began_s = self._trials.elapsed_s
