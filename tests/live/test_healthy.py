@@ -70,6 +70,7 @@ def test_python_that_a_ranks_wrapper_runs_first_is_not_taken_for_the_rank(start)
     ("before", "cause"),
     [
         ("py pass; exit 0", "rank-exited"),
+        ("py 'import optional'; py pass; exit 0", "rank-exited"),
         ("py 'import optional'; py 'import needed'; py pass; exit 1", "rank-exception"),
     ],
 )

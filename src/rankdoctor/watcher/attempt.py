@@ -170,11 +170,7 @@ class Attempt:
         return {identity: channel.focus() for identity, channel in self.channels.items()}
 
     def scene(self, clock_s: float, focus: Focus, depth: int, final: bool = False) -> Scene:
-        shown = [
-            (member.last_failure if member.process.is_over else None) or member
-            for member in self.members.values()
-            if final or not self.is_between_commands(member)
-        ]
+        shown = [member.as_shown for member in self.members.values() if final or not self.is_between_commands(member)]
         ranks = {member.rank: self._snapshot(member, clock_s, focus, depth, final) for member in shown}
         return Scene(self.size, ranks, self.fixed_roster)
 

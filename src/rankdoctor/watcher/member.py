@@ -20,6 +20,7 @@ class Member:
         self.workers: list[Process] = []
         self.failed_before: Member | None = None
         """An earlier command of this rank, which failed without having joined the job."""
+        self.wrapper_failed = False
         self.definitions: dict[GroupId, Event] = {}
         self.destroyed: dict[GroupId, Event] = {}
         self.last_tracks: dict[ChannelId, Track] = {}
@@ -50,6 +51,11 @@ class Member:
         """Among the commands of this rank that never joined the job."""
         has_failed = self.process.exit_code or "raised" in self.process.events
         return None if self.definitions else self if has_failed else self.failed_before
+
+    @property
+    def as_shown(self) -> "Member":
+        """A rank that never joined ended of an earlier command's failure only if its wrapper failed too."""
+        return (self.last_failure if self.process.is_over and self.wrapper_failed else None) or self
 
     @property
     def is_setting_up(self) -> bool:

@@ -54,6 +54,8 @@ class Records:
     def note_exit(self, pid: int, code: int) -> None:
         if process := self._by_pid.get(pid):
             process.exit_code = code
+        for _, member in self._roles.values() if code else ():
+            member.wrapper_failed |= pid in member.process.wrappers
 
     def release(self, attempt: Attempt) -> None:
         """Forget an attempt that is over."""
