@@ -27,11 +27,12 @@ def test_a_destroyed_group_is_not_held_against_a_healthy_job(hosts, name):
 
 
 TWO_TRIALS = """
-import os, time, torch, torch.distributed as dist
+import os, sys, time, torch, torch.distributed as dist
 node, trial = int(os.environ["GROUP_RANK"]), int(os.environ["LOCAL_RANK"])
 time.sleep(2 * (node == trial))
-store = dist.TCPStore(os.environ["MASTER_ADDR"], 29600 + trial, 2, node == 0, wait_for_workers=False)
-dist.init_process_group("gloo", store=store, rank=node, world_size=2)
+master, port = (0, 29600 + trial) if sys.argv[1] == "ports" else (trial, 29600)
+store = dist.TCPStore(f"host{master}", port, 2, node == master, wait_for_workers=False)
+dist.init_process_group("gloo", store=store, rank=int(node != master), world_size=2)
 value = torch.zeros(8 + trial)
 for _ in range(30):
     dist.all_reduce(value)
@@ -52,9 +53,10 @@ for port, pause_s in ((29500, 0), (29501, 7)):
 """
 
 
-def test_ranks_of_two_jobs_are_not_compared(hosts, tmp_path):
+@pytest.mark.parametrize("differing", ["ports", "masters"])
+def test_ranks_of_two_jobs_are_not_compared(hosts, tmp_path, differing):
     (tmp_path / "train.py").write_text(TWO_TRIALS)
-    hosts.run(run(f"{STATIC} --nproc-per-node 2", "train.py"))
+    hosts.run(run(f"{STATIC} --nproc-per-node 2", "train.py", differing))
     assert hosts.codes == [0, 0] and "rankdoctor: " not in hosts.logs, hosts.logs
 
 

@@ -11,6 +11,7 @@ from rankdoctor.match.scene import weigh
 from rankdoctor.model.calls import Crossing
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.snapshot import Scene
+from rankdoctor.model.wiring import Layout
 from rankdoctor.watcher.court import Court, Limits
 from rankdoctor.watcher.judge import CPU_SHARE, DEEP, SHALLOW
 from rankdoctor.watcher.reference import COLUMNS, Reference
@@ -26,13 +27,14 @@ _DEEP_CALLS = 64 * DEEP
 
 
 class Hearing:
-    def __init__(self, size: int, limits: Limits) -> None:
+    def __init__(self, size: int, limits: Limits, layout: Layout) -> None:
         self.size = size
         self.court = Court(limits, reread_s=0.0)
         self.nodes: dict[str, Progress] = {}
         self.ranks: set[int] = set()
         self._limits = limits
-        self._port = 0
+        self._layout = layout
+        self._store: tuple[str, int] | None = None
         self._references: dict[str, Reference] = {}
         self._most_references = _SPARE_REFERENCES
         self._compared: dict[str, tuple[int, bytes]] = {}
@@ -47,17 +49,22 @@ class Hearing:
         self._looked_s = float("-inf")
 
     def admits(self, node: str, progress: Progress) -> bool:
-        if self._port and progress.port not in (0, self._port):  # another job of the same command
+        if self._store and self._store_of(progress) not in (None, self._store):  # another job of the same command
             return False
         if node in self.nodes:
             return self.nodes[node].attempt == progress.attempt
         same_size = not progress.size or not self.size or progress.size == self.size
         return same_size and self.ranks.isdisjoint(progress.ranks)
 
+    def _store_of(self, progress: Progress) -> tuple[str, int] | None:
+        """The nodes may each call the store in which they have met by another name. Any other is known by its name."""
+        is_meeting_place = not self._layout.most_nodes or progress.port == self._layout.port
+        return ("" if is_meeting_place else progress.master, progress.port) if progress.port else None
+
     def take(self, node: str, progress: Progress) -> None:
         self.nodes[node], self.size = progress, self.size or progress.size
         self.ranks.update(progress.ranks)
-        self._port = self._port or progress.port
+        self._store = self._store or self._store_of(progress)
         for key, stretch in progress.stretches.items():
             if stretch.records and self._compared.get(key) != (stretch.start, stretch.records):
                 self._compared[key] = (stretch.start, stretch.records)

@@ -124,7 +124,8 @@ class Leader:
         if self._hearing is None or not self._hearing.admits(name, progress):
             # A restart: what the earlier attempt's ranks did is not held against this one.
             self._past |= {(node, one.attempt) for node, one in self._hearing.nodes.items()} if self._hearing else set()
-            self._hearing, self._ask, self._at_signal = Hearing(progress.size, self._limits), None, None
+            self._hearing = Hearing(progress.size, self._limits, self._node.layout)
+            self._ask, self._at_signal = None, None
             self._ruling, self._has_concluded, self._inquiry, self.board.survey = Outcome(), False, None, 0
         self._hearing.take(name, progress)
 

@@ -60,10 +60,11 @@ class LocalView:
             running=len(running),
             news=attempt.news() % 2**31,
             calls=sum(member.progress for member in members) % 2**31,
-            port=attempt.first_port,
+            master=attempt.first_endpoint[0],
+            port=attempt.first_endpoint[1],
         )
         reached = {}
-        for identity, channel in attempt.channels.items() if not attempt.ambiguous else ():
+        for identity, channel in attempt.channels.items() if not attempt.ambiguity else ():
             key, reference = channel_key(identity), channel.reference
             if channel.suspects and not channel.is_shared():
                 progress.suspects[key] = sorted(channel.suspects)

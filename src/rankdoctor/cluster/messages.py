@@ -55,8 +55,9 @@ class Progress(Struct, omit_defaults=True):
     news: int = 0
     calls: int = 0
     """Changes whenever a rank begins or ends a call."""
+    master: str = ""
     port: int = 0
-    """Of the attempt's first store, once it is known."""
+    """With `master`, the attempt's first store, once it is known."""
 
 
 class Digest(Struct, omit_defaults=True):

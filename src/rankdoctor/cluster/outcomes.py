@@ -1,12 +1,10 @@
 """The outcomes that only a job of several nodes can have: faults in its wiring, and nodes that are lost."""
 
-import contextlib
-import ipaddress
-import socket
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from rankdoctor.causes._network import is_loopback
 from rankdoctor.diagnose.findings import diagnose
 from rankdoctor.match.scene import waited_for_unseen_s
 from rankdoctor.model.evidence import Evidence
@@ -14,19 +12,16 @@ from rankdoctor.model.report import has_error
 from rankdoctor.model.snapshot import Scene
 from rankdoctor.model.text import name_ranks
 from rankdoctor.model.wiring import Contact, Layout, LostNode, Wiring
+from rankdoctor.watcher.addresses import is_here, resolved
 from rankdoctor.watcher.court import Limits
 from rankdoctor.watcher.outcome import Outcome
 
 
 def contact_of(layout: Layout, reason: str, seconds: float) -> Contact:
     contact = Contact(layout, reason, round(seconds))
-    if reason != "refused":
+    if reason != "refused" or not is_here(address := resolved(layout.master)):
         return contact
-    with contextlib.suppress(OSError), socket.socket() as probe:
-        address = socket.gethostbyname(layout.master)
-        probe.bind((address, 0))  # possible only on an address of this machine
-        return replace(contact, master_is_here=True, master_is_loopback=ipaddress.ip_address(address).is_loopback)
-    return contact
+    return replace(contact, master_is_here=True, master_is_loopback=is_loopback(address))
 
 
 def wiring_outcome(wiring: Wiring) -> Outcome:

@@ -14,6 +14,7 @@ from rankdoctor.model.source import Stack
 from rankdoctor.model.text import count_of, name_ranks
 from rankdoctor.model.waits import LateRank
 from rankdoctor.watcher import linux
+from rankdoctor.watcher.addresses import are_one_machine
 from rankdoctor.watcher.channel import Channel
 from rankdoctor.watcher.endings import ending_of
 from rankdoctor.watcher.member import Member, group_id
@@ -41,13 +42,12 @@ class Attempt:
         self.size = 0
         self.endpoint: tuple[str, int] | None = None
         """The host and port of its latest store."""
-        self.first_port = 0
-        """Of its first store. It tells two jobs apart on every node."""
+        self.first_endpoint = ("", 0)
+        """Of its first store, which tells two jobs apart."""
         self.members: dict[int, Member] = {}
         self.channels: dict[ChannelId, Channel] = {}
-        self.ambiguous = False
-        """Two live processes claim one rank, or ranks have been numbered anew, so calls cannot be paired."""
-        self.is_renumbered = False
+        self.ambiguity = ""
+        """Why its ranks' calls cannot be paired, if they cannot."""
         self.is_only_work = True
         """The command has run no other job, and no earlier attempt that got past its start."""
         self.sites = sites
@@ -74,6 +74,13 @@ class Attempt:
         member.note(event)
         if event["kind"] == "gpu":
             self.channels[_channel_id(event)].members[member.rank].gpu = (event["gpu"], event["site"])
+
+    def note_store(self, member: Member, host: str, port: int) -> None:
+        self.endpoint = (host, port)
+        if not self.first_endpoint[1]:
+            self.first_endpoint = self.endpoint
+        elif not member.definitions and not self.ambiguity and not are_one_machine(host, self.first_endpoint[0]):
+            self.ambiguity = "ranks named different masters and may be of two jobs, so their calls were not compared"
 
     def attach(self, member: Member, event: Event, reader: RingReader) -> None:
         identity = _channel_id(event)
@@ -118,7 +125,7 @@ class Attempt:
 
     def crossings(self) -> tuple[Crossing, ...]:
         live = (crossing for channel in self.channels.values() for crossing in channel.settled_crossings())
-        return () if self.ambiguous else (*self._past_crossings, *live)
+        return () if self.ambiguity else (*self._past_crossings, *live)
 
     def gaps(self, alone: bool = True) -> tuple[str, ...]:
         """`alone`: no other node accounts for the remaining ranks."""
@@ -133,10 +140,8 @@ class Attempt:
                 gaps.append(f"the guard of rank {rank} switched itself off: {reason}")
         if missed := self._missed + sum(channel.missed for channel in self.channels.values()):
             gaps.append(f"{count_of(missed, 'record')} went by too fast to be compared")
-        if self.is_renumbered:
-            gaps.append("a rank joined a job under another number, so calls under the first were no longer compared")
-        elif self.ambiguous:
-            gaps.append("two processes claimed the same rank, so their calls were not compared")
+        if self.ambiguity:
+            gaps.append(self.ambiguity)
         return tuple(gaps)
 
     def news(self) -> int:
@@ -178,10 +183,13 @@ class Attempt:
         process, sites = member.process, self.sites
         quiet_s = clock_s - member.progress_s
         aborted = process.exit_code in (-signal.SIGABRT, -signal.SIGTERM)
+        channels, last_tracks, definitions = (
+            ({}, {}, {}) if self.ambiguity else (self.channels, member.last_tracks, member.definitions)
+        )
         tracks = {
             identity: channel.track(member.rank, focus.get(identity, ()), depth, quiet_s, aborted)
-            for identity, channel in self.channels.items()
-            if member.rank in channel.members and not self.ambiguous
+            for identity, channel in channels.items()
+            if member.rank in channel.members
         }
         position = process.position(_last_call(tracks.values()))
         ending = ending_of(process, sites, position.stack, final)
@@ -199,11 +207,9 @@ class Attempt:
             quiet_s=quiet_s,
             still_s=min(quiet_s, (now_ns - sample["moved_at"]) / 1e9) if sample else quiet_s,
             threads=tuple(sample["threads"]) if sample and sampled else None,
-            trusted=not process.words[page.OFF] and not self.ambiguous,
-            tracks={} if self.ambiguous else {**member.last_tracks, **tracks},
-            definitions={}
-            if self.ambiguous
-            else {group: self._definition(one) for group, one in member.definitions.items()},
+            trusted=not process.words[page.OFF] and not self.ambiguity,
+            tracks={**last_tracks, **tracks},
+            definitions={group: self._definition(one) for group, one in definitions.items()},
             destroyed={
                 group: Ending(
                     "finished", stack=sites.stack(event["site"]), exact=True, step=event["step"], at_ns=event["at"]

@@ -82,7 +82,7 @@ class Judge:
 
     def _is_suspect(self) -> bool:
         channels = self.attempt.channels.values()
-        return not self.attempt.ambiguous and any(channel.suspects and not channel.is_shared() for channel in channels)
+        return not self.attempt.ambiguity and any(channel.suspects and not channel.is_shared() for channel in channels)
 
     def _has_new_crossings(self) -> bool:
         noted = any(channel.crossings for channel in self.attempt.channels.values())

@@ -45,7 +45,7 @@ class Pace:
     def straggler(self) -> Straggler | None:
         attempt = self._attempt
         is_off = any(member.process.words[page.OFF] for member in attempt.members.values())
-        if self._is_unclear or is_off or attempt.ambiguous:
+        if self._is_unclear or is_off or attempt.ambiguity:
             return None
         runs_ahead = any(group.backend == "nccl" for group in self._groups)
         profiles = {rank: attempt.profiles.of(rank) for rank in attempt.members}

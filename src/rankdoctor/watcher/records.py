@@ -13,6 +13,9 @@ from rankdoctor.wire import journal, names
 from rankdoctor.wire.journal import Event
 
 _WORKER_CHECK_EVERY_S = 0.5
+_DAMAGED = "some of the guard's records could not be read, so calls were no longer compared"
+_RENUMBERED = "a rank joined a job under another number, so calls under the first were no longer compared"
+_CLAIMED_TWICE = "two processes claimed the same rank, so their calls were not compared"
 
 
 class Records:
@@ -48,7 +51,7 @@ class Records:
             except (OSError, ValueError, LookupError, TypeError):
                 self.damaged += event.get("kind") != "worker"
         for attempt in self.attempts:
-            attempt.ambiguous = attempt.ambiguous or bool(self.damaged)
+            attempt.ambiguity = _DAMAGED if self.damaged else attempt.ambiguity
             attempt.follow(clock_s)
 
     def note_exit(self, pid: int, code: int) -> None:
@@ -122,8 +125,7 @@ class Records:
             if kind == "ring":
                 attempt.attach(member, event, RingReader(names.ring_path(self._folder, process.name, event["number"])))
             elif kind == "store":
-                attempt.endpoint = (event["host"], event["port"])
-                attempt.first_port = attempt.first_port or event["port"]
+                attempt.note_store(member, event["host"], event["port"])
             elif kind in ("entering", "entered", "left", "short", "gpu", "transport"):
                 attempt.note(member, event)
 
@@ -146,11 +148,11 @@ class Records:
         earlier, role = self._roles.get(process.name, (None, None))
         if earlier and role and role.definitions and (earlier, role.rank) != (attempt, rank):
             # Those that happen to keep their number stay behind, and would seem to have been left.
-            earlier.ambiguous = earlier.is_renumbered = True
+            earlier.ambiguity = _RENUMBERED
         holder = attempt.members.get(rank)
         if holder is None or holder.process is not process:
             if holder and holder.definitions:
-                attempt.ambiguous = True
+                attempt.ambiguity = attempt.ambiguity or _CLAIMED_TWICE
             attempt.members[rank] = Member(rank, process)
             attempt.members[rank].failed_before = holder.last_failure if holder else None
         attempt.size = size or attempt.size
