@@ -5,7 +5,7 @@ import pytest
 from rankdoctor.cluster.hearing import Hearing
 from rankdoctor.cluster.messages import Progress
 from rankdoctor.model.wiring import Layout
-from rankdoctor.watcher.addresses import are_one_machine
+from rankdoctor.probes.addresses import are_one_machine
 from rankdoctor.watcher.court import Limits
 
 UNDER_RUN, UNDER_WATCH = Layout("a", "a", 29500, "", 4, 4), Layout("a", "a", 29500)

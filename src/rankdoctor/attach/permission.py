@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rankdoctor.attach.processes import proc_text
+from rankdoctor.probes.host import container
 
 _CAP_SYS_PTRACE = 19
 _IN_THE_SCRIPT = "import ctypes; ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1), 0, 0, 0)"
@@ -40,7 +41,7 @@ def circumstances(pid: int) -> Circumstances:
         yama,
         is_root=os.geteuid() == 0,
         may_trace_all=bool(int(field(os.getpid(), "CapEff")[0], 16) >> _CAP_SYS_PTRACE & 1),
-        in_container=any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv", "/var/run/secrets/kubernetes.io"))),
+        in_container=container() not in ("", "Apptainer"),  # which leaves a user's rights as they are on the host
         same_user=field(pid, "Uid")[0] == str(os.getuid()),
         dumpable=dumpable,
     )

@@ -12,6 +12,7 @@ import psutil
 from rankdoctor.attach.observation import Communicator
 from rankdoctor.attach.processes import proc_text
 from rankdoctor.attach.ras_replies import parse_json, parse_text
+from rankdoctor.probes.interfaces import listening_sockets
 
 _DEFAULT_PORT = 28028
 _SAFE_FROM = (2, 27, 3)
@@ -28,12 +29,9 @@ def address_of(pids: Sequence[int]) -> tuple[str, int]:
     """Where this job's RAS listens. Jobs on a node share a port, and the kernel picks which of them answers."""
     for pid in pids:
         with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            chosen = process.environ().get("NCCL_RAS_ADDR", "").rpartition(":")[2]
+            chosen = psutil.Process(pid).environ().get("NCCL_RAS_ADDR", "").rpartition(":")[2]
             port = int(chosen) if re.fullmatch("[0-9]{1,5}", chosen) else _DEFAULT_PORT
-            # psutil renamed this in 6.0.
-            sockets = (getattr(process, "net_connections", None) or process.connections)("tcp")
-            hosts = [one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN and one.laddr.port == port]
+            hosts = [address for address, number in listening_sockets(pid) if number == port]
             if not hosts:
                 continue
             listeners, own = _listeners(port), {inode for one in pids for inode in _sockets(one)}

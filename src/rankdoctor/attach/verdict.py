@@ -22,9 +22,9 @@ from rankdoctor.attach.sighting import Sighting, ranks_of
 from rankdoctor.causes import collective_mismatch, rank_exited, rank_stuck, uneven_inputs
 from rankdoctor.causes._calls import RERUN_GUARDED, place_of
 from rankdoctor.diagnose.findings import diagnose
-from rankdoctor.diagnose.picture import stack_groups, wait_arrows
+from rankdoctor.diagnose.picture import stack_groups, wait_arrows, within_bounds
 from rankdoctor.model.cause import Cause
-from rankdoctor.model.picture import MOST_ARROWS, MOST_STACKS, Picture, count_in
+from rankdoctor.model.picture import Picture
 from rankdoctor.model.report import MOST_LOCATIONS, Confidence, Finding, Report, Status
 from rankdoctor.model.text import ranks_with
 
@@ -187,11 +187,5 @@ def _picture(sighting: Sighting, findings: Sequence[Finding]) -> Picture:
     cycle = ring.cycle if ring else None
     arrows = wait_arrows(cycle.waits if cycle else waits_of(waiting, ranks_of(late) or sighting.gone), named)
     stacks = stack_groups(((one.rank, one.doing, one.place.stack) for one in sighting.ranks.values()), named)
-    return Picture(
-        sighting.size or 1 + max(sighting.ranks),
-        waits=arrows[:MOST_ARROWS],
-        stacks=stacks[:MOST_STACKS],
-        cycle=cycle is not None,
-        waits_left_out=sum(count_in(arrow.ranks) for arrow in arrows[MOST_ARROWS:]),
-        stacks_left_out=sum(count_in(group.ranks) for group in stacks[MOST_STACKS:]),
-    )
+    size = sighting.size or 1 + max(sighting.ranks)
+    return within_bounds(Picture(size, waits=arrows, stacks=stacks, cycle=cycle is not None))

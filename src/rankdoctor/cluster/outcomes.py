@@ -12,16 +12,15 @@ from rankdoctor.model.report import has_error
 from rankdoctor.model.snapshot import Scene
 from rankdoctor.model.text import name_ranks
 from rankdoctor.model.wiring import Contact, Layout, LostNode, Wiring
-from rankdoctor.watcher.addresses import is_here, resolved
+from rankdoctor.probes.addresses import is_local, resolve
 from rankdoctor.watcher.court import Limits
 from rankdoctor.watcher.outcome import Outcome
 
 
 def contact_of(layout: Layout, reason: str, seconds: float) -> Contact:
     contact = Contact(layout, reason, round(seconds))
-    if reason != "refused" or not is_here(address := resolved(layout.master)):
-        return contact
-    return replace(contact, master_is_here=True, master_is_loopback=is_loopback(address))
+    here = list(filter(is_local, resolve(layout.master))) if reason == "refused" else []
+    return replace(contact, master_is_here=True, master_is_loopback=all(map(is_loopback, here))) if here else contact
 
 
 def wiring_outcome(wiring: Wiring) -> Outcome:

@@ -51,12 +51,15 @@ def picture_of(evidence: Evidence, findings: Sequence[Finding]) -> Picture | Non
     tops = [spans[-1][1] for spans in (*(one.ranks for one in stacks), *(one.needs for one in arrows)) if spans]
     tops += [max(group.members, default=0) for group in evidence.histories]
     size = max(evidence.scene.size if evidence.scene else 0, 1 + max([*tops, *evidence.ranks, *named], default=-1))
-    return Picture(
-        size,
-        drawn,
-        arrows[:MOST_ARROWS],
-        stacks[:MOST_STACKS],
-        cycle=evidence.cycle is not None,
+    return within_bounds(Picture(size, drawn, arrows, stacks, cycle=evidence.cycle is not None))
+
+
+def within_bounds(picture: Picture) -> Picture:
+    arrows, stacks = picture.waits, picture.stacks
+    return replace(
+        picture,
+        waits=arrows[:MOST_ARROWS],
+        stacks=stacks[:MOST_STACKS],
         waits_left_out=sum(count_in(arrow.ranks) for arrow in arrows[MOST_ARROWS:]),
         stacks_left_out=sum(count_in(group.ranks) for group in stacks[MOST_STACKS:]),
     )

@@ -10,6 +10,7 @@ import psutil
 
 from rankdoctor.causes._network import is_link_local, is_loopback
 from rankdoctor.model.network import INTERFACE_VARIABLES, Card, Choice, Interface
+from rankdoctor.probes.addresses import is_local, resolve, source_address
 from rankdoctor.probes.host import container
 
 _NCCL_PREFERENCES = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
@@ -18,10 +19,10 @@ _NCCL_PREFERENCES = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
 def own_card(settings: Mapping[str, str], backends: Sequence[str], master: str, hosts_store: bool) -> Card:
     """`settings` are the job's variables. The listener adds its port and token."""
     interfaces = _interfaces()
-    resolved = _resolve(socket.gethostname())
-    own_name = next(filter(_is_local, resolved), resolved[0] if resolved else "")
+    resolved = resolve(socket.gethostname())
+    own_name = next(filter(is_local, resolved), resolved[0] if resolved else "")
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    master_address = next(iter(_resolve(master)), "")
+    master_address = next(iter(resolve(master)), "")
     return Card(
         socket.gethostname(),
         f"{boot}/{os.stat('/proc/self/ns/net').st_ino}",
@@ -30,20 +31,22 @@ def own_card(settings: Mapping[str, str], backends: Sequence[str], master: str, 
         own_name,
         container(),
         master_address,
-        _source_address(master_address),
+        source_address(master_address),
         hosts_store,
     )
 
 
 def listening_addresses(pids: Collection[int]) -> set[str]:
     """Those on which the processes wait for peers: Gloo and NCCL bind to one address, unlike a store."""
-    found = set()
-    for pid in pids:
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            sockets = getattr(process, "net_connections", None) or process.connections  # renamed in psutil 6
-            found |= {one.laddr.ip for one in sockets("tcp") if one.status == psutil.CONN_LISTEN}
-    return found - {"0.0.0.0", "::"}
+    return {address for pid in pids for address, _ in listening_sockets(pid)} - {"0.0.0.0", "::"}
+
+
+def listening_sockets(pid: int) -> list[tuple[str, int]]:
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        sockets = getattr(process, "net_connections", None) or process.connections  # renamed in psutil 6
+        return [(one.laddr.ip, one.laddr.port) for one in sockets("tcp") if one.status == psutil.CONN_LISTEN]
+    return []
 
 
 def nccl_matches(pattern: str, name: str) -> bool:
@@ -79,29 +82,3 @@ def _choice(backend: str, settings: Mapping[str, str], interfaces: Sequence[Inte
         given, found = "", [one for one in interfaces if one.address == own_name]
         found.append(Interface("lo", own_name if is_loopback(own_name) else "127.0.0.1"))
     return Choice(backend, found[0] if found else None, given)
-
-
-def _resolve(name: str) -> list[str]:
-    try:
-        return [str(entry[4][0]) for entry in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
-    except (OSError, UnicodeError):
-        return []
-
-
-def _datagram_socket(address: str) -> socket.socket:
-    return socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM)
-
-
-def _is_local(address: str) -> bool:
-    with contextlib.suppress(OSError), _datagram_socket(address) as probe:
-        probe.bind((address, 0))
-        return True
-    return False
-
-
-def _source_address(address: str) -> str:
-    """Connecting a datagram socket picks a route and sends nothing."""
-    with contextlib.suppress(OSError), _datagram_socket(address) as probe:
-        probe.connect((address, 1))
-        return str(probe.getsockname()[0])
-    return ""

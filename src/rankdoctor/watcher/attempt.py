@@ -13,8 +13,8 @@ from rankdoctor.model.snapshot import Caught, ChannelId, Definition, Members, Sc
 from rankdoctor.model.source import Stack
 from rankdoctor.model.text import count_of, name_ranks
 from rankdoctor.model.waits import LateRank
+from rankdoctor.probes.addresses import are_one_machine
 from rankdoctor.watcher import linux
-from rankdoctor.watcher.addresses import are_one_machine
 from rankdoctor.watcher.channel import Channel
 from rankdoctor.watcher.endings import ending_of
 from rankdoctor.watcher.member import Member, group_id

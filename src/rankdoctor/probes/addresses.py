@@ -1,0 +1,37 @@
+"""What a host's name stands for, as this node sees it. Nothing here sends a packet to that host."""
+
+import contextlib
+import socket
+
+
+def resolve(name: str) -> list[str]:
+    try:
+        return [str(entry[4][0]) for entry in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
+    except (OSError, ValueError):
+        return []
+
+
+def is_local(address: str) -> bool:
+    with contextlib.suppress(OSError), _datagram_socket(address) as probe:
+        probe.bind((address, 0))
+        return True
+    return False
+
+
+def source_address(address: str) -> str:
+    """Connecting a datagram socket picks a route and sends nothing."""
+    with contextlib.suppress(OSError), _datagram_socket(address) as probe:
+        probe.connect((address, 1))
+        return str(probe.getsockname()[0])
+    return ""
+
+
+def are_one_machine(name: str, other: str) -> bool:
+    if name == other:
+        return True
+    sides = resolve(name), resolve(other)
+    return not set(sides[0]).isdisjoint(sides[1]) or all(any(map(is_local, side)) for side in sides)
+
+
+def _datagram_socket(address: str) -> socket.socket:
+    return socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM)
