@@ -1,6 +1,7 @@
 """Jobs in which a rank is late."""
 
 import ctypes
+import functools
 import os
 import pathlib
 import signal
@@ -9,6 +10,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from harness import KEPT_GROUPS
 from parts import ones
 
 
@@ -133,3 +135,31 @@ def raises_after_a_long_wait(rank, size):
     if rank == 1:
         raise FileNotFoundError("shard 1")
     meet()
+
+
+def deadlocks_after_leaving(rank, size):
+    meet()
+    KEPT_GROUPS.append(dist.group.WORLD)
+    dist.destroy_process_group()
+    if rank == 1:
+        mutex = ctypes.create_string_buffer(64)
+        for _ in range(2):
+            ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+
+
+def never_leaves(rank, size):
+    meet()
+    KEPT_GROUPS.append(dist.group.WORLD)
+    if rank == 1:
+        dist.distributed_c10d._unregister_all_process_groups = functools.partial(time.sleep, 600)
+    dist.destroy_process_group()
+
+
+def works_on_after_leaving(rank, size):
+    """Rank 1 is slow to leave, but rank 0 is still at work, and might be what it waits for."""
+    meet()
+    KEPT_GROUPS.append(dist.group.WORLD)
+    if rank == 1:
+        dist.distributed_c10d._unregister_all_process_groups = functools.partial(time.sleep, 4)
+    dist.destroy_process_group()
+    time.sleep(6 * (rank == 0))

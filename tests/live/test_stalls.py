@@ -21,6 +21,8 @@ STALLS = [
     ("loader_worker_hangs", 2, "rank-stuck", 1, "os.read(", "waiting for a DataLoader worker"),
     ("others_wait_on_futures", 2, "rank-stuck", 1, "time.sleep(600)", "in all_reduce"),
     ("late_behind_another", 3, "rank-stuck", 2, "time.sleep(600)", "ranks 0-1 have waited"),
+    ("deadlocks_after_leaving", 2, "rank-stuck", 1, "pthread_mutex_lock", "on a lock with the GIL held"),
+    ("never_leaves", 2, "rank-stuck", 1, "dist.destroy_process_group()", "no other rank is at work"),
 ]
 
 
@@ -56,6 +58,12 @@ def test_a_stall_that_ends_becomes_a_note(start, tmp_path):
     assert job.report["status"] == "ok"
     assert {finding["severity"] for finding in job.report["findings"]} == {"note"}
     assert job.stdout == "result 2.000000\n"
+
+
+def test_nothing_is_said_of_a_slow_end_while_a_rank_is_at_work(start):
+    job = start(watched("stalls.works_on_after_leaving", 2, "--stall-notice", "3"))
+    assert job.wait() == 0
+    assert "no other rank is at work" not in job.stderr + str(job.report)
 
 
 def test_the_report_leads_with_the_stall_after_sigterm(start):

@@ -87,18 +87,14 @@ class _Subject:
             main.state,
             main.cpu_s,
             gloo_cpu_s,
-            children_cpu_s=sum(map(_reaped_cpu_s, (self.pid, *children))) + sum(map(_cpu_s, children)),
+            children_cpu_s=sum(map(_reaped_cpu_s, (self.pid, *children))) + sum(map(linux.cpu_s, children)),
             wakeups=thread_number(self.pid, _WAKEUPS),
             asleep=linux.is_sleeping(self.pid),
             moved_bytes=bytes_moved(self.pid, main_thread=True),
             all_bytes=sum(map(bytes_moved, (self.pid, *children))),
-            threads_cpu_s=_cpu_s(self.pid) - main.cpu_s - gloo_cpu_s,
+            threads_cpu_s=linux.cpu_s(self.pid) - main.cpu_s - gloo_cpu_s,
             gloo_wakeups=sum(thread_number(tid, _WAKEUPS) for tid, name in gloo.items() if name.startswith("pt_gloo_")),
         )
-
-
-def _cpu_s(pid: int) -> float:
-    return now.cpu_s if (now := linux.stat(pid)) else 0.0
 
 
 def _reaped_cpu_s(pid: int) -> float:

@@ -64,6 +64,22 @@ def stall_finding(cause: str, stall: Stall, late: Sequence[LateRank], fix: str) 
     )
 
 
+def stuck_at_the_end(cause: str, stall: Stall, fix: str) -> Finding:
+    ranks = tuple(rank.rank for rank in stall.late)
+    on_a_lock = all(rank.holds_gil for rank in stall.late)
+    how = "waited on a lock with the GIL held" if on_a_lock else "not got past destroy_process_group"
+    return Finding(
+        cause=cause,
+        severity="error" if stall.fatal else "warning",
+        confidence="likely" if on_a_lock else "possible",
+        summary=f"{ranks_with(ranks, 'has', 'have')} {how} for {stall.seconds:.0f} s, and no other rank is at work",
+        fix=fix,
+        ranks=ranks,
+        locations=merged(place for rank in stall.late for place in locate([rank.rank], rank.stack, "is here", 3)),
+        evidence=(Quote(name_ranks(ranks), None, "called destroy_process_group, and no collective lacks a rank"),),
+    )
+
+
 def nobody_is_late(cause: str, stall: Stall, fix: str, settings: Mapping[str, str]) -> Finding:
     wait, ranks = stall.waits[0], name_ranks(wait.rank for wait in stall.waits)
     first = [Quote(ranks, None, "no collective has completed yet")] * stall.at_start

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rankdoctor.causes._calls import call_name, group_name, place_of
-from rankdoctor.causes._stalls import absence_finding, nobody_is_late, stall_finding
+from rankdoctor.causes._stalls import absence_finding, nobody_is_late, stall_finding, stuck_at_the_end
 from rankdoctor.model.cause import Cause
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import Finding
@@ -19,6 +19,8 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
         return
     if evidence.saved:
         yield from _never_arrived(stall)
+    elif not stall.waits:
+        yield stuck_at_the_end(ID, stall, _fix_at_the_end(stall.late[0]))
     elif stuck := [rank for rank in stall.late if not rank.progressing]:
         yield stall_finding(ID, stall, stuck, _fix(stuck[0]))
     elif not stall.late:
@@ -65,6 +67,17 @@ def _fix(rank: LateRank) -> str:
     )
 
 
+def _fix_at_the_end(rank: LateRank) -> str:
+    if rank.holds_gil:
+        return (
+            "torch can deadlock as it frees a Gloo group whose thread still needs the GIL. If py-spy shows "
+            "~ProcessGroupGloo, keep a reference to the group (dist.group.WORLD) until the script ends."
+        )
+    return (
+        "That call waits for work that is still queued. Put torch.cuda.synchronize() before it to see if that is why."
+    )
+
+
 def _transport_fix(stall: Stall) -> str:
     if stall.waits[0].call.op == "init_process_group":
         return "Check that every rank can reach the master's address and port, and that the ranks can reach each other."
@@ -83,7 +96,8 @@ CAUSE = Cause(
     what="""
         One rank is asleep, blocked or stopped outside any collective: on a lock, a queue, a hung file system, a
         DataLoader worker or a debugger's prompt. It prints nothing. The ranks that wait for it are the ones that
-        time out, so the log blames them.""",
+        time out, so the log blames them. A rank that hangs in or after destroy_process_group has nobody waiting for
+        it, so no timeout ever ends the job.""",
     confirm="""
         Under `rankdoctor run` the notice shows the late rank's line. For a job started without it, run
         `py-spy dump --pid PID` twice on each rank and look for the one that is elsewhere and does not move.""",

@@ -21,7 +21,7 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
         who = name_ranks(rank.rank for rank in working) if working else "one rank"
         summary = f"{who} was still making progress alone when the others' wait of {stall.seconds:.0f} s ran out"
         yield absence_finding(ID, stall, working, summary, CAUSE.advice)
-    elif stall and (slow := [rank for rank in stall.late if rank.progressing]):
+    elif stall and stall.waits and (slow := [rank for rank in stall.late if rank.progressing]):
         fix = (
             f"If the work{place_of(slow[0].stack)} is expected, let it finish, and keep the process group's timeout "
             "above its length. Otherwise look there for a loop that does not end."

@@ -41,6 +41,7 @@ def weigh(scene: Scene, stall_after_s: float, crossings: tuple[Crossing, ...] = 
         if not (abandoned or cycle):
             cycle, stall = _lasting_waits(scene, waits, stall_after_s)
             stall = None if cycle else with_transport(stall, scene, stall_after_s)
+            stall = stall if waits else stall or _stuck_at_the_end(scene, stall_after_s)
     if divergence and not divergence.proven and not (stall or cycle or any(end.failed for end in endings.values())):
         divergence = None
     if divergence:
@@ -166,6 +167,15 @@ def _lasting_waits(scene: Scene, waits: Mapping[int, Wait], after_s: float) -> t
         return None, None
     ordered = sorted(waiting.values(), key=lambda wait: (not wait.needs or late[:1] != [*wait.needs[:1]], wait.rank))
     return None, Stall(tuple(scene.ranks[rank].now for rank in late), tuple(ordered), seconds, fatal=gave_up)
+
+
+def _stuck_at_the_end(scene: Scene, after_s: float) -> Stall | None:
+    """One rank's `destroy_process_group` may wait for another that still works, so none may."""
+    rest = [snapshot for rank, snapshot in sorted(scene.ranks.items()) if not _finished(scene, rank)]
+    if not rest or len(scene.ranks) < scene.size or any(one.ending or not one.now.cannot_leave for one in rest):
+        return None
+    seconds = min(one.still_s for one in rest)
+    return Stall(tuple(one.now for one in rest), (), seconds) if seconds >= after_s else None
 
 
 def _waited_s(snapshot: Snapshot, wait: Wait) -> float:

@@ -47,6 +47,11 @@ class Evidence:
     ranks_ended_by: int | None = None
     """The signal that ended the ranks when none had failed, and none was seen to reach the job from outside."""
 
+    @property
+    def waits(self) -> tuple[Wait, ...]:
+        """Those of its stall or its cycle."""
+        return self.stall.waits if self.stall else self.cycle.waits if self.cycle else ()
+
     def rank(self, rank: int) -> RankState:
         return self.ranks.get(rank) or RankState(rank)
 

@@ -53,11 +53,16 @@ class LateRank:
     proof: Quote | None = None
     """What shows, in saved files, that it did not make the call. Without this it has only been silent."""
     awaits: Awaited = ""
+    cannot_leave: bool = False
+    """It stands still in `destroy_process_group`, or after it on a lock with the GIL held."""
 
 
 @dataclass(frozen=True)
 class Stall:
-    """Ranks have waited for a while. With no `late` rank, all are in the same call and none finishes."""
+    """Ranks have waited for a while. With no `late` rank, all are in the same call and none finishes.
+
+    With no `waits`, the late ranks are all that is left of the job, and they do not get past its end.
+    """
 
     late: tuple[LateRank, ...]
     waits: tuple[Wait, ...]

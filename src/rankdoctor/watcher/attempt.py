@@ -22,7 +22,7 @@ from rankdoctor.watcher.process import Position, Process
 from rankdoctor.watcher.profiles import Profiles
 from rankdoctor.watcher.rings import RingReader
 from rankdoctor.watcher.sites import Sites
-from rankdoctor.watcher.standstill import awaited_by
+from rankdoctor.watcher.standstill import awaited_by, cannot_leave
 from rankdoctor.wire import page
 from rankdoctor.wire.journal import Event
 
@@ -258,6 +258,7 @@ class Attempt:
             nccl_pending=bool((process.sample() or {}).get("nccl_pending")),
             restartable=self.is_only_work and (member.transport or {}).get("backend") in ("nccl", "gloo", ""),
             awaits=awaited_by(process, position.stack, self.sites) if stands_still else "",
+            cannot_leave=stands_still and member.has_left and cannot_leave(process),
         )
 
 

@@ -120,10 +120,12 @@ class Court:
         limit = self._limits.stall_timeout_s
         if evidence.stall and evidence.stall.restartable:
             limit = min(filter(None, (limit, self._limits.start_timeout_s)), default=None)
-        waits = evidence.stall.waits if evidence.stall else evidence.cycle.waits if evidence.cycle else ()
-        if evidence.divergence:
-            return limit is not None and any(scene.ranks[rank].quiet_s >= limit for rank in evidence.divergence.calls)
-        return limit is not None and any(scene.ranks[wait.rank].quiet_s >= limit for wait in waits)
+        if limit is None:
+            return False
+        if evidence.stall and not evidence.stall.waits:
+            return evidence.stall.seconds >= limit
+        waiting = evidence.divergence.calls if evidence.divergence else [wait.rank for wait in evidence.waits]
+        return any(scene.ranks[rank].quiet_s >= limit for rank in waiting)
 
 
 def _time_to_settle(scene: Scene, evidence: Evidence) -> float:
@@ -142,7 +144,7 @@ def _time_to_settle(scene: Scene, evidence: Evidence) -> float:
 
 def _is_still_unanswered(earlier: Evidence, scene: Scene) -> bool:
     """When torch aborts an NCCL call, the rank that waited moves again for a moment. Its wait has not ended."""
-    waits = earlier.stall.waits if earlier.stall else earlier.cycle.waits if earlier.cycle else ()
+    waits = earlier.waits
     now = current_waits(scene) if waits else {}
     return any(
         wait.group.backend == "nccl"
@@ -155,7 +157,7 @@ def _is_still_unanswered(earlier: Evidence, scene: Scene) -> bool:
 
 def _waiters_gave_up(earlier: Evidence, now: Evidence, scene: Scene) -> bool:
     """A rank has failed in a wait that never ended, as it does at torch's timeout, and no other failure came first."""
-    waits = earlier.stall.waits if earlier.stall else earlier.cycle.waits if earlier.cycle else ()
+    waits = earlier.waits
     failed = {wait.rank: ending for wait in waits if (ending := now.rank(wait.rank).ending) and ending.failed}
     if not failed or all(is_peer_trouble(one.error) and not is_timeout(one.error) for one in failed.values()):
         return False

@@ -25,10 +25,15 @@ def stat(pid: int, main_thread: bool = False) -> Stat | None:
     try:
         with open(f"/proc/{pid}/task/{pid}/stat" if main_thread else f"/proc/{pid}/stat", "rb", buffering=0) as file:
             fields = file.read().rpartition(b")")[2].split()
-        cpu_s = (int(fields[11]) + int(fields[12])) / _TICKS_PER_S
-        return Stat(fields[0].decode(), cpu_s, int(fields[19]), int(fields[49]) if len(fields) > 49 else 0)
+        used_s = (int(fields[11]) + int(fields[12])) / _TICKS_PER_S
+        return Stat(fields[0].decode(), used_s, int(fields[19]), int(fields[49]) if len(fields) > 49 else 0)
     except (OSError, IndexError):
         return None
+
+
+def cpu_s(pid: int) -> float:
+    """Of all its threads; 0 once it has gone."""
+    return now.cpu_s if (now := stat(pid)) else 0.0
 
 
 def unscheduled_ns(pid: int) -> int | None:

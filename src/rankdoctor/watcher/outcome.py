@@ -94,7 +94,7 @@ def _wait_place(evidence: Evidence) -> int:
     if evidence.stall:
         place = [
             [rank.rank for rank in evidence.stall.late],
-            [frame.place for frame in evidence.stall.waits[0].call.stack],
+            [frame.place for wait in evidence.stall.waits[:1] for frame in wait.call.stack],
         ]
     elif evidence.cycle and evidence.cycle.doubt:
         place = [[wait.rank, *(frame.place for frame in wait.call.stack)] for wait in evidence.cycle.waits]

@@ -61,6 +61,8 @@ class Process:
         self._sample: dict[str, Any] | None = None
         self._dump_request = (0, 0)
         """The beat at which a dump was asked for, and where in the file it begins."""
+        self._cpu_at_dump = (0.0, 0.0)
+        """When that was, and the processor time of all its threads until then."""
 
     @property
     def alive(self) -> bool:
@@ -137,7 +139,14 @@ class Process:
         if self.holds_gil and thread and self._dump_request[0] != beat:
             with contextlib.suppress(OSError):
                 self._dump_request = (beat, os.path.getsize(self.stacks_path))
+                self._cpu_at_dump = (time.monotonic(), linux.cpu_s(self.pid))
                 linux.signal_thread(self.pid, thread, page.DUMP_SIGNAL)
+
+    def rests_with_the_gil(self) -> bool:
+        """No thread has done any work since its stack was asked for."""
+        since_s, cpu_then_s = self._cpu_at_dump
+        is_idle = linux.cpu_s(self.pid) - cpu_then_s < _BUSY_SHARE * (time.monotonic() - since_s)
+        return self.holds_gil and self._dump_request[0] == self.words[page.BEAT] and is_idle
 
     def position(self, last_call: Position | None = None) -> Position:
         """The freshest of a requested dump, the guard's own sample, the last mark and the last call."""

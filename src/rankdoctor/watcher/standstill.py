@@ -25,3 +25,10 @@ def awaited_by(process: Process, stack: Stack, sites: Sites) -> Awaited:
         return "gradients" if threads and is_idle and linux.waits_on_a_lock(process.pid) else ""
     reads = bool(stack and _READS_THE_GPU.search(stack[0].code))
     return "gpu" if reads and not sites.any_file_has(_SWITCHES_STREAM) else ""
+
+
+def cannot_leave(process: Process) -> bool:
+    """For a rank that has begun to destroy its default group."""
+    if process.holds_gil:  # so its sample is old
+        return process.rests_with_the_gil() and linux.waits_on_a_lock(process.pid)
+    return (process.sample() or {}).get("innermost") == "destroy_process_group"
