@@ -9,11 +9,13 @@ from pathlib import Path
 
 import click
 
+from rankdoctor.causes import slow_rank
 from rankdoctor.commands._output import hand_over, output_options
 from rankdoctor.diagnose.catalogue import known_messages
 from rankdoctor.diagnose.differences import differences
 from rankdoctor.diagnose.verdict import verdict
 from rankdoctor.lint.corroboration import apart, in_the_light_of_scripts
+from rankdoctor.model import messages
 from rankdoctor.model.errors import BadInput
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.explanation import Explanation
@@ -82,17 +84,26 @@ def _report(
     stored = reports[latest]
     if len({os.path.dirname(path) for path in reports}) > 1:
         stored = replace(stored, gaps=(*stored.gaps, f"of {len(reports)} reports, this is the latest: {latest}"))
-    is_open = stored.status != "ok" and all(
-        one.confidence == "possible" or one.severity == "note" for one in stored.findings
-    )
+    others = [path for path in paths if path not in reports]
+    if stored.status == "ok":  # the errors that a job got past are in its log too
+        is_open = all(one.cause == slow_rank.ID for one in stored.findings)
+    else:
+        is_open = all(one.confidence == "possible" or one.severity == "note" for one in stored.findings)
+    if not is_open and (unread := [path for path in others if not os.path.isdir(path)]):
+        gap = f"the verdict is that of {latest}; explain {unread[0]} alone to see what that file shows"
+        stored = replace(stored, gaps=(*stored.gaps, gap))
     if not is_open and not good:
         return stored
     try:
-        evidence = read([path for path in paths if path not in reports], hung)
+        evidence = read(others, hung)
     except BadInput:
         return stored
     if is_open and (fresh := verdict(evidence, good)).status == "failed":
-        return replace(fresh, environment=stored.environment)
+        if stored.status != "ok":
+            return replace(fresh, environment=stored.environment)
+        if messages.ended_badly(evidence.logs):
+            return replace(fresh, gaps=(f"{latest} found nothing wrong, and may be of another run", *fresh.gaps))
+        stored = replace(stored, gaps=(*stored.gaps, "the other files show an error; explain them alone to see it"))
     return replace(stored, differences=differences(evidence.logs, good.logs) if good else ())
 
 
