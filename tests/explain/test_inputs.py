@@ -110,6 +110,33 @@ def test_a_run_folder_is_opened_whole(tmp_path):
     assert verdict(explain(tmp_path)) == OOM
 
 
+def test_a_report_does_not_hide_a_log_beside_it(tmp_path):
+    (log := tmp_path / "job.log").write_text(CASES["cuda_oom"].text)
+    write_report(Report("ok"), tmp_path)
+    report = explain(tmp_path)
+    assert verdict(report) == OOM and "may be of another run" in report["gaps"][0]
+    log.write_text("[rank1]: ValueError: a bad sample, which the script skips\n")
+    report = explain(tmp_path)
+    assert report["status"] == "ok" and "show an error" in report["gaps"][0]
+    write_report(Report("ok", (Finding("cuda-oom", "note", "certain", "before a restart: so", "fix"),)), tmp_path)
+    report = explain(tmp_path / "report.json", log)
+    assert report["status"] == "ok" and f"explain {log} alone" in report["gaps"][0]
+
+
+@pytest.mark.parametrize(("prefix", "status"), [("[rank1]: ", "failed"), ("", "undecided")])
+def test_a_failed_command_is_a_ranks_own_error_but_a_launchers_echo(prefix, status, tmp_path):
+    lines = [
+        "Traceback (most recent call last):",
+        '  File "/job/start.py", line 8, in <module>',
+        "    subprocess.run(command, check=True)",
+        "subprocess.CalledProcessError: Command '['fetch']' returned non-zero exit status 1.",
+    ]
+    (tmp_path / "job.log").write_text("".join(f"{prefix}{line}\n" for line in lines))
+    report = explain(tmp_path)
+    assert report["status"] == status
+    assert (verdict(report)[1][:1] == [("rank-exception", "likely", [1])]) == bool(prefix)
+
+
 @pytest.mark.parametrize(
     ("change", "reason"), [({"format": 2}, "format 2"), ({"findings": [7]}, "damaged"), ({"status": "odd"}, "damaged")]
 )

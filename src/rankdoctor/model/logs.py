@@ -1,6 +1,6 @@
 """What a job printed, reduced to the lines that mean something."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -92,6 +92,12 @@ class Logs:
             return self.hits.get(messages[0], ())
         return tuple(hit for message in messages for hit in self.hits.get(message, ()))
 
+    def of_rank(self, message: Message, rank: int | None) -> Sequence[Hit]:
+        if message not in self._by_rank:
+            for hit in self.find(message):
+                self._by_rank.setdefault(message, {}).setdefault(hit.rank, []).append(hit)
+        return self._by_rank.get(message, {}).get(rank, ())
+
     def follows(self, hit: Hit, messages: Iterable[Message]) -> bool:
         """One of `messages` comes earlier in the same file. Files are not compared, because clocks disagree."""
         return any(self._firsts.get((message, hit.quote.source), hit.at) < hit.at for message in messages)
@@ -103,6 +109,10 @@ class Logs:
     @cached_property
     def hosts(self) -> frozenset[str]:
         return frozenset(hit.speaker.host for hits in self.hits.values() for hit in hits) - {"", "localhost"}
+
+    @cached_property
+    def _by_rank(self) -> dict[Message, dict[int | None, list[Hit]]]:
+        return {}
 
     @cached_property
     def _firsts(self) -> dict[tuple[Message, str], int]:

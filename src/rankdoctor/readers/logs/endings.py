@@ -17,6 +17,7 @@ _LIBRARY = re.compile(
     r"(?:site|dist)-packages|[/\\][Ll]ib(?:64)?[/\\](?:python[\d.]+[/\\])?\w+(?:[/\\]\w+)?\.py$|^<|/bin/\w+$"
 )
 _PREFIX = re.compile(r"^.*?(?:\[rank\d+\]:|<std(?:out|err)>:|pid=[^)]*\))|^\s*\d+: ")
+_RANKS_OWN = re.compile(r"\[rank\d+\]:")
 _WORDS = re.compile(r"[A-Za-z]{2,} [a-z]{2,}|WARN|[Ww]arning|#|=\s|raise |except ")
 _SIGNAL_WORDS = {
     "Segmentation fault": signal.SIGSEGV,
@@ -104,14 +105,16 @@ def _exception(logs: Logs, hit: Hit, frames: list[Hit]) -> Ending | None:
         return None
     error = Raised("a C++ exception" if kind == "what()" else kind, text, _stack(frames), quote=hit.quote)
     late = logs.follows(hit, _STOPPED) or (logs.follows(hit, _TROUBLE) and not error.stack)
-    knock_on = late or messages.is_knock_on(kind, text)
+    # Launchers pass a failure on with this error, but a rank's comes from a command of its own.
+    is_own_command = kind.endswith("CalledProcessError") and bool(_RANKS_OWN.search(before))
+    knock_on = late or (messages.is_knock_on(kind, text) and not is_own_command)
     return Ending("exception", 1, error, error.stack, exact=True, knock_on=knock_on, at_ns=hit.at, quote=hit.quote)
 
 
 def _is_listed_as_failed(logs: Logs, hit: Hit) -> bool:
     """Steps after a rank's last words can be other ranks' buffered output."""
-    listed = any(one.rank == hit.rank and one.values["code"] == "1" for one in logs.find(messages.FAILURE_RANK))
-    return listed and not any(one.rank == hit.rank and one.at > hit.at for one in logs.find(messages.TRACEBACK))
+    listed = any(one.values["code"] == "1" for one in logs.of_rank(messages.FAILURE_RANK, hit.rank))
+    return listed and not any(one.at > hit.at for one in reversed(logs.of_rank(messages.TRACEBACK, hit.rank)))
 
 
 def _stack(frames: list[Hit]) -> Stack:
