@@ -27,7 +27,7 @@ def test_a_straggler_gets_a_note_with_its_share_and_line(start):
     assert (job.wait(), job.report["status"], job.report["next_steps"]) == (0, "ok", [])
     assert (job.finding["cause"], job.finding["severity"], job.finding["ranks"]) == ("slow-rank", "note", [1])
     assert job.finding["locations"][0]["code"] == "time.sleep(self.read_s)"
-    assert 20 <= int(re.search(r"note\[slow-rank\].* (\d+)% of the run", job.stderr)[1]) <= 95
+    assert 20 <= int(re.search(r"note\[slow-rank\].* (\d+)% of the \d+ s", job.stderr)[1]) <= 95
 
 
 @pytest.mark.parametrize("name", BALANCED)

@@ -47,6 +47,11 @@ def test_a_rank_that_is_late_in_every_step_is_named_with_its_share_and_line():
     assert slow.share == pytest.approx(0.5, abs=0.01)
 
 
+def test_a_long_wait_in_each_of_a_few_epochs_counts():
+    assert found({1: late(*[2] * 6)}, run_s=15).share == pytest.approx(6 / 9)
+    assert found({1: late(*[2] * 4)}, run_s=15) is None
+
+
 def test_no_line_is_given_unless_the_samples_show_one():
     assert found({1: late(*[0.05] * 1000)}).stack == ()
 

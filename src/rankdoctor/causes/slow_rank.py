@@ -42,11 +42,12 @@ def _straggler(slow: Straggler) -> Finding:
         facts = [f"was found {how} often than any other rank, in {slow.times:,} samples over {slow.run_s:.0f} s"]
     if slow.at_most:
         facts.append("was loading data or sleeping meanwhile; the GPUs may have had work queued for part of that time")
+    share = f"{'up to ' * slow.at_most}{slow.share:.0%}"
     return Finding(
         cause=ID,
         severity="note",
         confidence="possible" if slow.at_most else "likely",
-        summary=f"{who} kept {others} waiting for {'up to ' * slow.at_most}{slow.share:.0%} of the run{why}",
+        summary=f"{who} kept {others} waiting for {share} of the {slow.run_s:.0f} s that were measured{why}",
         fix=f"Compare {who}'s work{place_of(slow.stack) or f' before {call}'} with the others': its share of the "
         "data, its storage, and anything that it alone does.",
         ranks=(slow.rank,),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from rankdoctor.match.profile import FEWEST_TIMES, MOST_PLACES, ONE_OFFS, Profile
+from rankdoctor.match.profile import MOST_PLACES, ONE_OFFS, Profile
 from rankdoctor.model.calls import Call, Group
 from rankdoctor.model.habits import Line
 from rankdoctor.model.snapshot import Scene
@@ -18,6 +18,7 @@ SHORTEST_WAIT_NS = 5 * 10**6
 
 _LEAST_SHARE = 0.2
 _LEAST_NS = 10**9
+_FEWEST_USUAL_WAITS = 2
 _LEAD_OVER_NEXT = 3
 _STANDARD_ERRORS = 3
 _SAME_CAUSE = 0.7
@@ -65,7 +66,7 @@ def find_straggler(
             passed_on_ns = sum(one.ahead_ns[rank] for other, one in groups.items() if other != group)
             own_ns = late.usual_ns - runner_up_ns - passed_on_ns - profiles[rank].unscheduled_ns
             usual_run_ns = run_ns - sum(late.longest)
-            recurs = late.times >= ONE_OFFS + FEWEST_TIMES and late.usual_ns >= _LEAD_OVER_NEXT * runner_up_ns
+            recurs = late.times >= ONE_OFFS + _FEWEST_USUAL_WAITS and late.usual_ns >= _LEAD_OVER_NEXT * runner_up_ns
             if not recurs or own_ns < max(_LEAST_NS, _LEAST_SHARE * usual_run_ns):
                 continue
             others = [profiles[member].lines() for member in group.members if member != rank]
