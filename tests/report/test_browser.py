@@ -39,6 +39,7 @@ onload = () => {
       sections: [...page.querySelectorAll("section")].map(one => one.id),
       marked: shown(".marked"), lanes: shown("tr .lane .who"), named: shown("tr.named td:last-child"),
       slow: shown(".matrix .slow"), squares: shown(".matrix td").length,
+      spills: [...page.querySelectorAll(".matrix th")].filter(one => one.scrollWidth > one.clientWidth).length,
     };
   }
   document.body.textContent = JSON.stringify(seen);
@@ -65,6 +66,9 @@ def seen(tmp_path_factory):
         "log": explained(folder, folder / "<b>.log"),
         "dumps": explained(folder, folder / "dumps"),
         "cluster": to_html(Report("ok", inspection=cluster(128, 8, slow=[343]))),
+        "domains": to_html(
+            with_text(Report("ok", inspection=cluster(16, 2)), lambda text: text + ".hpc.example.org" * 2)
+        ),
         "phone": explained(folder, CASES["rank_exception"].path),
         "dark": to_html(everything()),
     }
@@ -118,3 +122,7 @@ def test_a_thousand_ranks_links_fold_around_the_slow_one(seen):
     assert page["sections"] == ["verdict", "items", "routes", "links", "speeds"] and page["height"] < 2 * SCREEN
     assert (page["slow"], page["squares"]) == (["2.3 slow NET/IB"], 9)
     assert "rank 343 gpu-042" in page["text"] and "126 other hosts" in page["text"]
+
+
+def test_long_host_names_stay_in_their_columns(seen):
+    assert (seen["domains"]["squares"], seen["domains"]["spills"]) == (16 * 16, 0)

@@ -36,6 +36,14 @@ def test_a_job_that_ends_well_gets_a_page_too(start, tmp_path):
     assert "nothing wrong was found" in (tmp_path / "job.html").read_text()
 
 
+def test_an_earlier_runs_page_is_replaced_as_soon_as_ranks_start(start, tmp_path):
+    invoke("--html", page := tmp_path / "job.html", LOG)
+    rank = ["env", "RANK=0", "WORLD_SIZE=1", sys.executable, "-c", "import time; time.sleep(600)"]
+    job = start([*RANKDOCTOR, "watch", "--html", "job.html", "--", *rank])
+    job.until(lambda: "cuda-oom" not in page.read_text())
+    assert "running" in page.read_text()
+
+
 def test_a_page_that_cannot_be_written_is_refused_before_the_job(start, tmp_path):
     (tmp_path / "file").write_text("x")
     job = start([*RANKDOCTOR, "watch", "--html", "file/job.html", "--", "touch", "ran"])

@@ -1,6 +1,7 @@
 """Tells the user what the watcher finds: each thing once on the terminal, and the whole in the report's files."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Hashable
 from pathlib import Path
@@ -48,7 +49,8 @@ class Speaker:
 
     def _write_page(self, report: Report) -> None:
         is_uneventful = report.status == "running" and not report.findings and self._drawn is None
-        if self._page is None or is_uneventful or report == self._drawn:
+        # An earlier run's page would pass for this one's.
+        if self._page is None or (is_uneventful and not _has_content(self._page)) or report == self._drawn:
             return
         try:
             write_page(report, self._page)
@@ -67,3 +69,7 @@ class Speaker:
         except OSError as error:
             if self.is_new("unwritable"):
                 say(f"cannot write the report in {self._report_dir}: {error.strerror}")
+
+
+def _has_content(page: Path) -> bool:
+    return os.path.isfile(page) and os.path.getsize(page) > 0
