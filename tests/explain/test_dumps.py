@@ -56,7 +56,8 @@ def test_a_waiting_ranks_lost_dump_does_not_put_it_at_fault(tmp_path):
     generate(tmp_path, "--ranks 32 --groups 3d --fault missing --culprit 9")
     for rank in (10, 30):
         (tmp_path / f"nccl_trace_rank_{rank}").unlink()
-    assert explain(tmp_path)["findings"][0]["ranks"] == [9]
+    finding = explain(tmp_path)["findings"][0]
+    assert (finding["ranks"], finding["knock_on_errors"]) == ([9], 0)
 
 
 def test_real_gloo_dumps():

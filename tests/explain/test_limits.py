@@ -60,7 +60,7 @@ def test_report_size(tmp_path):
 
 def test_a_dump_named_after_its_job_is_not_rank_four_million(tmp_path):
     (tmp_path / "dump_4211987").write_bytes((GLOO / "trace_rank_0").read_bytes())
-    with pytest.raises(BadInput, match="does not end in its rank"):
+    with pytest.raises(BadInput, match="does not end in a rank below 131,072"):
         invoke(tmp_path)
 
 

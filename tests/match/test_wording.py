@@ -1,8 +1,13 @@
 """A summary says of each rank only what is true of it."""
 
+import re
+
+import pytest
+
 from rankdoctor.diagnose.findings import diagnose
 from rankdoctor.model.calls import Call, Group
 from rankdoctor.model.evidence import Evidence
+from rankdoctor.model.text import shorten
 from rankdoctor.model.waits import LateRank, Stall, Wait
 
 
@@ -11,3 +16,18 @@ def test_late_ranks_in_different_states_are_told_apart():
     wait = Wait(0, Call("barrier"), Group("", (0, 1, 2, 3), True, "gloo"), (1, 2, 3))
     (finding,) = diagnose(Evidence(stall=Stall(late, (wait,), 12)))
     assert finding.summary == "ranks 1,3 are blocked and rank 2 is sleeping; rank 0 has waited 12 s in barrier"
+
+
+@pytest.mark.parametrize(("fatal", "flag"), [(False, "--stall-notice"), (True, "--stall-timeout")])
+def test_the_advice_names_the_limit_that_was_reached(fatal, flag):
+    wait = Wait(0, Call("barrier"), Group("", (0, 1), True, "gloo"), (1,))
+    (finding,) = diagnose(Evidence(stall=Stall((LateRank(1, "blocked", False),), (wait,), 12, fatal)))
+    assert re.findall(r"--[\w-]+", finding.fix) == [flag]
+
+
+@pytest.mark.parametrize("word", ["172.31.145.20", "store.example.com", "al@example.com", "fe80::a:1", "0a1b" * 10])
+def test_a_word_is_kept_whole_or_dropped(word):
+    text = f"no answer from {word} after several tries"
+    for width in range(8, len(text)):
+        short = shorten(text, width)
+        assert len(short) <= width and (word in short or "no answer from ".startswith(short.removesuffix("...")))

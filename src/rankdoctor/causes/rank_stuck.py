@@ -22,7 +22,7 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
     elif not stall.waits:
         yield stuck_at_the_end(ID, stall, _fix_at_the_end(stall.late[0]))
     elif stuck := [rank for rank in stall.late if not rank.progressing]:
-        yield stall_finding(ID, stall, stuck, _fix(stuck[0]))
+        yield stall_finding(ID, stall, stuck, _fix(stuck[0], stall.fatal))
     elif not stall.late:
         yield nobody_is_late(ID, stall, _transport_fix(stall), {})
 
@@ -46,7 +46,7 @@ def _never_arrived(stall: Stall) -> Iterator[Finding]:
     yield absence_finding(ID, stall, absent, summary, fix)
 
 
-def _fix(rank: LateRank) -> str:
+def _fix(rank: LateRank, has_ended: bool) -> str:
     where = place_of(rank.stack) if rank.current else ""
     if rank.activity == "stopped":
         return f"Resume it with `kill -CONT {rank.pid}`, or leave the debugger, and find what stopped it."
@@ -61,9 +61,9 @@ def _fix(rank: LateRank) -> str:
             "init_process_group waits for every rank: call it on this one before the work"
             f"{where}, or start the job with only the ranks that take part."
         )
+    limits = "allow for it in --stall-timeout and the process group's timeout" if has_ended else "raise --stall-notice"
     return (
-        f"Find what rank {rank.rank} waits for{where} and give that call a timeout. "
-        "If the wait is expected, raise --stall-notice."
+        f"Find what rank {rank.rank} waits for{where} and give that call a timeout. If the wait is expected, {limits}."
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from rankdoctor.diagnose.catalogue import catalogue
 from rankdoctor.diagnose.origins import live_findings, saved_findings
+from rankdoctor.model import messages
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import MOST_LOCATIONS, Finding, Status
 
@@ -33,8 +34,11 @@ def _echoes(evidence: Evidence, first: Finding) -> int:
     }
     if not evidence.saved:
         return len(ranks)
-    waiting = {wait.rank for wait in evidence.stall.waits} if evidence.stall else set()
-    return len((ranks | waiting) - set(first.ranks)) if first.ranks and first.confidence != "possible" else 0
+    # A dump shows a wait, but only a log shows that it ended in an error.
+    logged = {hit.rank for hit in evidence.logs.find(*messages.TIMEOUTS)}
+    waits = evidence.stall.waits if evidence.stall else ()
+    gave_up = {wait.rank for wait in waits if wait.rank in logged or (wait.call.quote and wait.call.quote.line)}
+    return len((ranks | gave_up) - set(first.ranks)) if first.ranks and first.confidence != "possible" else 0
 
 
 def _completed(finding: Finding, evidence: Evidence) -> Finding:

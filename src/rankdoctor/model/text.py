@@ -1,11 +1,13 @@
 """Small pieces of wording that every layer needs."""
 
+import string
 from collections.abc import Iterable
 from itertools import groupby
 
 _MOST_RANGES = 8
 _MOST_HOSTS = 4
 _LONGEST_LABEL = 300
+_IN_A_WORD = string.ascii_letters + string.digits + "_.@:+-"
 
 
 def rank_ranges(ranks: Iterable[int]) -> str:
@@ -44,7 +46,12 @@ def one_line(text: str) -> str:
 
 
 def shorten(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: width - 3] + "..."
+    """Cuts between words where it can, since part of a name or an address cannot be recognised and redacted."""
+    if len(text) <= width:
+        return text
+    kept, is_within_a_word = text[: width - 3], text[width - 3] in _IN_A_WORD
+    whole_words = kept.rstrip(_IN_A_WORD) if is_within_a_word else kept
+    return (whole_words or kept) + "..."
 
 
 def name_hosts(hosts: Iterable[str]) -> str:

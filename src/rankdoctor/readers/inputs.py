@@ -145,7 +145,7 @@ def _dump(source: Input, stream: IO[bytes], depth: int) -> Dump:
     number = _NUMBERED.search(source.name)
     rank = int(number[1]) if number else file_speaker(source.name).rank
     if rank is None or rank >= limits.MOST_RANKS:
-        raise BrokenDump("is a Flight Recorder dump, but its name does not end in its rank")
+        raise BrokenDump(f"is a Flight Recorder dump, but its name does not end in a rank below {limits.MOST_RANKS:,}")
     # A gzipped or piped dump shows its size only when read.
     data = b"" if source.size > limits.MOST_DUMP_BYTES else stream.read(limits.MOST_DUMP_BYTES + 1)
     if max(source.size, len(data)) > limits.MOST_DUMP_BYTES:
