@@ -9,6 +9,7 @@ from explain.explaining import CASES, explain, invoke, verdict
 from markdown_it import MarkdownIt
 
 from rankdoctor.cluster.outcomes import wiring_outcome
+from rankdoctor.model.picture import Picture, SourceLine, StackFrame, StackGroup
 from rankdoctor.model.report import Finding, Location, Quote, Report
 from rankdoctor.model.wiring import Contact, Layout, Wiring
 from rankdoctor.report.json_format import to_json
@@ -52,7 +53,7 @@ REPLACED = {
     f"wandb.login(key='{KEY}')": "wandb.login(key='<secret1>')",
     f"token hf_{KEY} or sk-{KEY}": "token <secret1> or <secret2>",
     "['--hub_token', 'abc'] --password def": "['--hub_token', '<secret1>'] --password <secret2>",
-    "connect(password='a b', api_key=abc)": "connect(password='<secret1>', api_key=<secret2>)",
+    "connect(password='a b', api_key=abc)": "connect(password=<hidden>, api_key=<hidden>)",
     "Authorization: Bearer abc.def-ghi": "Authorization: Bearer <secret1>",
     "with wJa1rXUtnFEMI/K7MDENG+bPxRfiCY9EXAMPLE2KEY": "with <secret1>",
     "at tcp://zeus.acme.co:29500 or tcp://al:pw@hera:1": "at tcp://<host1>:29500 or <url1>",
@@ -61,10 +62,35 @@ REPLACED = {
     "/dev/shm/alice/acme/a.bin /pytorch/alice/a.py": "/dev/shm/<folder1>/a.bin <folder2>/a.py",
     r"$SCRATCH/alice/a.pt \\files\alice\a.py": r"<folder1>/a.pt <folder2>\a.py",
     "No such file: '/data/Al Ice/scan'": "No such file: '<folder1>'",
-    "login(key='abc') --wandb_key def auth='ghi'": "login(key='<secret1>') --wandb_key <secret2> auth='<secret3>'",
+    "login(key='abc') --wandb_key def auth='ghi'": "login(key='<secret1>') --wandb_key <secret2> auth=<hidden>",
     "{'Authorization': 'Token abc'} &X-Amz-Signature=def": "{'Authorization': 'Token <secret1>'} "
     "&X-Amz-Signature=<secret2>",
     "arn:aws:iam::123456789012:user/alice is refused": "<id1> is refused",
+    "localGid fe80::1:2 remoteGidsfe80::b2:c3:2f:71 hca": "localGid <address1> remoteGids<address2> hca",
+    "Gids2001:db8:0:0:1:2:3:4 Gids::ffff:a01:203 [2001:db8::]": "Gids<address1> Gids::ffff:<address2> [<address3>]",
+    "curl -u al:pw1! -s; curl --user 'al:p w'": "curl -u <secret1> -s; curl --user '<secret2>'",
+    "['sshpass', '-p', 'p w', 'ssh', '-p', '22']": "['sshpass', '-p', '<secret1>', 'ssh', '-p', '22']",
+    "mysql -B -ppw1; wandb login --relogin pw2": "mysql -B -p<secret1>; wandb login --relogin <secret2>",
+    "--db-pass pw1 --user alice --key=pw2 --token 'p w'": "--db-pass <secret1> --user <user1> --key=<secret2> "
+    "--token '<secret3>'",
+    "Namespace(db_pass='pw1', key='pw2', lr=1)": "Namespace(db_pass=<hidden>, key='<secret1>', lr=1)",
+    "get(auth=('al', 'pw')) BasicAuth('al', 'pw')": "get(auth=<hidden>) BasicAuth(<secret1>)",
+    'password: str = "pw"': 'password: str = "<secret1>"',
+    "exceeded with url: /runs?who=al&k=pw (Caused by": "exceeded with url: <url1> (Caused by",
+    "asked for runs?who=al&k=pw twice": "asked for runs?<secret1> twice",
+    "nas.cs.uni.ac.il, hpc.uni.edu.sg, c3.lab.quebec, ml.acme.dev, a.hpc.uni.no": ", ".join(
+        f"<host{number}>" for number in range(1, 6)
+    ),
+    "zeus: torch.OutOfMemoryError: CUDA": "<host1>: torch.OutOfMemoryError: CUDA",
+    "zeus: [rank3]: KeyError: 1": "<host1>: [rank3]: KeyError: 1",
+    "pdsh@zeus: hera: ssh exited": "pdsh@<host1>: <host2>: ssh exited",
+    "quota: '/scratch/al.ice', /work/a/bo.b or /work/a/x.pt": "quota: '<folder1>', <folder2> or <folder3>/x.pt",
+    "dbname=runs user=alice": "dbname=runs user=<user1>",
+    'server at "zeus" failed for user "alice"': 'server at "<host1>" failed for user "<user1>"',
+    "denied for user 'alice'@'zeus' (using password: YES)": "denied for user '<user1>'@'<host1>' (using password: YES)",
+    "/home/max/a.py: max(): torch.max of max_run": "<folder1>/a.py: max(): torch.max of <user1>_run",
+    "train:1:1 [0] NCCL train.py model.train() train.log": "<host1>:1:1 [0] NCCL train.py model.train() <host1>.log",
+    "keys: /acme-7b/torchelastic/role_info/0": "keys: /<id1>/torchelastic/role_info/0",
 }
 
 
@@ -83,10 +109,73 @@ def test_replaced(text):
         "pad_token=0, eos_token='</s>', Wav2Vec2ForSequenceClassification, No module named 'skimage.io'",
         "cuDNN 9.1.0.70, nvidia-cublas-cu12 12.4.5.8, tcp://localhost:29500, params[11], /pytorch/aten/src/a.cu:3",
         "wait timeout after 20000ms, keys: /default_pg/0//cuda//0",
+        "keys: /none/torchelastic/role_info/0, /none/torchelastic/role_info/1, /41/torchelastic/assigned_ranks/1",
+        "module 'scipy.io' has no 'a'; model.net, backbone.layer1.0.se, encoder.block.fc, x[1::2], run.best.pt",
+        "Unexpected token: <|im_end|>; max_new_token=512 num_token: 4096 use_auth_token=True forward_pass=2",
+        "srun: Job step aborted; python -u train.py",
     ],
 )
 def test_kept(text):
     assert cleaned(text) == text
+
+
+def source(code, file="train.py"):
+    finding = replace(FINDING, locations=(Location(file, 4, (1,), code),))
+    return redacted(Report("failed", (finding,)), ["train", "ml-a07", "cn12"], ["max"]).findings[0].locations[0].code
+
+
+PYTHON = {
+    'get(url, auth=("al", "pw"))': 'get(url, auth=("<secret1>", "<secret2>"))',
+    'db_password: Optional[str] = "PW"': 'db_password: Optional[str] = "<secret1>"',
+    """cfg["apiKey"] = cfg.get("other", 'p"w')""": """cfg["apiKey"] = cfg.get("other", '<secret1>')""",
+    'add_argument("--hub-token", default="pw")': 'add_argument("--hub-token", default="<secret1>")',
+    'pymysql.connect("db", "al", "pw")': 'pymysql.connect("<secret1>", "<secret2>", "<secret3>")',
+    'Cipher(key=b"pw", more="cut of': 'Cipher(key=b"<secret1>", more="<secret2>',
+    'os.getenv("DB_PASSWORD", "pw")': 'os.getenv("DB_PASSWORD", <hidden>)',
+    'torch.max(load("/data/max/a.pt"))  # on ml-a07': 'torch.max(load("<folder1>/a.pt"))  # on <host1>',
+    "train:     model.train()": "<host1>:     model.train()",
+    "load(cn13_data)": "load(<host1>_data)",
+    'rsync /data/acme/a.pt 10.1.2.3 {x}""")': 'rsync <folder1>/a.pt <address1> {x}""")',
+}
+
+
+@pytest.mark.parametrize("code", PYTHON)
+def test_replaced_in_python(code):
+    assert source(code) == PYTHON[code]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "p = logits[0,1] + x[:, 1::2] / loss/args.accum",
+        "out = head.net; node_feat2 = scipy.io",
+        "model.train(); max_len = torch.max(train_loader)",
+        "generate(max_new_token=512, eos_token='</s>', mode='beam')",
+        "STEPS=EPOCHS*2",
+        'load(token=args.token, key=lambda row: row["loss"])',
+    ],
+)
+def test_kept_in_python(code):
+    assert source(code) == code
+
+
+def test_unquoted_words_of_a_batch_script_are_private():
+    code = "srun -w train python /data/acme/a.py --master_addr zeus --owner max --db-pass pw"
+    shown = "srun -w <host1> python <folder1>/a.py --master_addr <host2> --owner <user1> --db-pass <secret1>"
+    assert source(code, "job.sbatch") == shown
+
+
+def test_a_stack_keeps_its_functions_and_branches():
+    frame = StackFrame("train.py", 4, "train", "model.train()", (SourceLine(3, "if x[0,1]:"),))
+    report = Report("failed", picture=Picture(1, stacks=(StackGroup(((0, 0),), "waiting", (frame,)),)))
+    assert redacted(report, ["train"]) == report
+
+
+def test_each_of_many_folders_and_hosts_has_its_own_stand_in():
+    quotes = tuple(Quote(f"my runs/{n}/a.log", 1, f"see my runs/{n}/a.log of ml{n}x") for n in range(1, 301))
+    hosts = [f"ml{n}x" for n in range(1, 301)]
+    (found,) = redacted(Report("failed", (replace(FINDING, evidence=quotes),)), hosts).findings
+    assert [quote.text for quote in found.evidence] == [f"see <folder{n}>/a.log of <host{n}>" for n in range(1, 301)]
 
 
 def test_a_thing_has_one_stand_in_throughout():

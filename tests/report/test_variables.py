@@ -34,6 +34,14 @@ SPELLINGS = [
     f"NCCL_PLUGIN_TOKEN={VALUE}",
     f"SLURM_JWT={VALUE}",
     f"NCCL INFO NCCL_NET_SECRET set by environment to {VALUE}.",
+    f"bad: [('RANK', '0'), ('MY_SETTING', '{VALUE}'), ('my_token', '{VALUE}')]",
+    f"bad: RANK: 0, MY_SETTING: a, {VALUE}, HOME: {VALUE}, my_secret: a {VALUE}",
+    f"bad: MY_KEY: a {VALUE}",
+    f"bad: MY_SETTING=a {VALUE} RANK=0 my_secret=a {VALUE} OTHER=b {VALUE}",
+    f"[rank1]: my_secret={VALUE}",
+    f"{{'my_secret': '{VALUE}', 'db_pass': 'a\\'{VALUE}'}}",
+    f'os.environ.get("DB_PASSWORD", "{VALUE}")',
+    f"os.getenv('MY_SETTING', default='{VALUE}') or os.getenv('OTHER') or '{VALUE}'",
 ]
 
 
@@ -57,6 +65,34 @@ def test_a_quoted_variable_loses_its_value(text):
 )
 def test_everything_else_is_left_alone(code):
     assert without_variables(Location("job.sh", 1, (), code)).code == code
+
+
+MESSAGES = {
+    "bad: MY_SETTING=a b RANK=0 OTHER=c d": "bad: MY_SETTING=<hidden> RANK=0 OTHER=<hidden>",
+    "bad: MY_SETTING: a b, RANK: 0, OTHER: c": "bad: MY_SETTING: <hidden>, RANK: 0, OTHER: <hidden>",
+    "ValueError: BATCH=3 is not even": "ValueError: BATCH=<hidden> is not even",
+    "line 4: 812 Killed  MY_SETTING=a python a.py": "line 4: 812 Killed  MY_SETTING=<hidden> python a.py",
+    "ERROR: DEADLINE_EXCEEDED: too late, max_new_token=5": "ERROR: DEADLINE_EXCEEDED: too late, max_new_token=5",
+}
+
+
+@pytest.mark.parametrize("text", MESSAGES)
+def test_where_a_value_ends(text):
+    assert without_variables(Quote("job.log", 1, text)).text == MESSAGES[text]
+
+
+PYTHON = {
+    "STEPS=EPOCHS*2": "STEPS=EPOCHS*2",
+    'if name in ("ADAM", "SGD"):': 'if name in ("ADAM", "SGD"):',
+    'os.getenv("RANK", "0"), os.getenv("MY_SETTING", "a")': 'os.getenv("RANK", "0"), os.getenv("MY_SETTING", <hidden>)',
+    'os.system("cd a; MY_SETTING=a b")': 'os.system("cd a; MY_SETTING=<hidden> b")',
+    'HF_TOKEN = "a"': "HF_TOKEN = <hidden>",
+}
+
+
+@pytest.mark.parametrize("code", PYTHON)
+def test_a_constant_of_python_is_no_variable(code):
+    assert without_variables(Location("train.py", 1, (), code)).code == PYTHON[code]
 
 
 @pytest.mark.parametrize("render", [to_json, to_html])

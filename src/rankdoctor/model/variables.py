@@ -3,6 +3,18 @@
 import re
 
 SECRET_NAME = r"TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|JWT|AUTH|(?<![A-Z])(?:API|ACCESS)?KEY|_PASS\b"
+SECRET_ENDING = (
+    r"(?i:(?:token|secret|passw(?:or)?d|passphrase|credentials?|cookie|(?<![a-z])(?:pwd?|pass|auth|creds|jwt)"
+    r"|(?:api|access|private|secret|account|license|auth|wandb|app|master|signing|encryption)[_-]?key)"
+    r"(?:_(?:value|str|id)|_?\d{1,3})?)"
+)
+"""How the name of a secret ends, in any case. Stricter than `SECRET_NAME`, since it also meets ordinary source."""
+NO_SECRET = (
+    r"(?i:(?:(?:max|min|num|n)(?:[_-][a-z]{1,20}){0,3}|(?:[a-z]{1,20}[_-]){0,3}"
+    r"(?:pad|eos|bos|unk|sep|cls|mask|next|last|first|per|start|end|stop|special|image))[_-]token(?:_id)?"
+    r"|(?:[a-z]{1,20}_)?(?:forward|backward|first|second)_pass)"
+)
+"""Names with such an ending that belong to models and tokenizers."""
 
 _ALLOWED = re.compile(
     r"(?:NCCL|GLOO|TORCH|TORCHELASTIC|PYTORCH|PET|CUDA|NVIDIA|UCX|FI|OMP|MKL|ACCELERATE)_\w+"
@@ -14,3 +26,8 @@ _ALLOWED = re.compile(
 
 def is_allowed(name: str) -> bool:
     return bool(_ALLOWED.fullmatch(name)) and not re.search(SECRET_NAME, name)
+
+
+def is_secret(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
+    return bool(re.search(rf"{SECRET_ENDING}$|_KEY$", words)) and not re.fullmatch(NO_SECRET, words)

@@ -1,10 +1,10 @@
 """Learns from a report which words are the names of its hosts and users, so that they can be replaced everywhere."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rankdoctor.model.report import Report
-from rankdoctor.report.texts import texts_in
+from rankdoctor.report.texts import LITERAL, PYTHON, texts_in
 
 _HOST = r"(?<![\w./@%-])([A-Za-z0-9][\w.-]{0,252}(?<![.-]))"
 _HOST_PLACES = (
@@ -27,23 +27,40 @@ _HOST_PLACES = (
     r"\bpod/([\w.-]+)",
     rf"\d\d:\d\d:\d\d\S* {_HOST} [\w-]+(?:\[\d+\])?: ",  # syslog
     rf"^{_HOST}(?: stopped answering| vanished|(?<=\d): )",  # ours, and pdsh
+    r"\bpdsh@([\w.-]+): ",
+    rf"\bpdsh@[\w.-]+: {_HOST}: ",
+    rf"(?:['\"]@|\bserver (?:at|on) |\bhost name )['\"]{_HOST}['\"]",  # databases
     r"\w@([A-Za-z][\w.-]*\w):[~/]",  # a shell's prompt
     rf"'{_HOST}_\d+_\d+'",  # torchrun's name for a node
 )
 _HOSTS_IN_CODE = (
     r"""['"]tcp://([A-Za-z][\w.-]*\w)""",
     r"""(?i:master_addr|\bhost(?:_?name)?)(?:['"][\],]?)? ?[=:]? ?['"]([A-Za-z][\w.-]*\w)['"]""",
+    r"""['"]([A-Za-z][\w.-]*\w):\d{4,5}['"]""",
 )
 """Only literals: elsewhere in source, such a word is a variable."""
+_PDSH_PREFIX = re.compile(
+    r"(?!(?:srun|sbatch|salloc|slurm\w*|mpi\w+|orted|ssh|sudo|(?:ba|z|da)?sh|env|python[\d.]*|torchrun|accelerate"
+    r"|wandb|deepspeed|docker|kernel|nvcc|ninja|gcc|timeout|rankdoctor|error|warning|fatal|info|debug|note|usage"
+    r"|ld|reason|traceback|exitcode|time|message|what|lib\w+|else|try|except|finally):)"
+    r"([a-z][a-z\d.-]*): (?=[ \[*A-Z]|[\w./-]+:|terminate )"
+)
+"""A word before what is a whole line by itself, unless a program or a log level puts it there."""
+_QUOTED_USER = r"(?<![A-Za-z])(?:[Uu]ser(?:_?name)?|USER|LOGNAME)['\"]? ?[=:] ?['\"]([\w.-]+)"
 _USER_PLACES = (
     r"[/\\](?:home\w*|[Uu]sers?)[/\\]([\w.-]+)",
     r"(?<![\w.-])([a-z][\w.-]*)@[A-Za-z]",
-    r"\b(?:[Uu]ser(?:_?name)?|USER|LOGNAME)['\"]? ?[=:] ?['\"]([\w.-]+)",
+    _QUOTED_USER,
+    r"(?:(?<![A-Za-z])(?:[Uu]ser(?:_?name| [Ii][Dd])?|login)="
+    r"|--user(?:-?name)?(?:=|['\",]* )['\"]?)([A-Za-z][\w.-]*\w)",
+    r"\b(?:[Uu]ser(?:name)?|role) ['\"]([\w.-]+)['\"]",
+    r"\b(?:(?:failed|denied) for user|[Ii]nvalid user|[Uu]ser(?:name)?:) ([a-z][\w.-]*\w)",
+    r"['\"]([\w.-]+)['\"]@['\"]",
     r"(?<![\w/])~([a-z]\w+)(?:/|\s|$)",
 )
 _ANYONE = re.compile(
     r"localhost|master|main|head|worker|node|host|server|client|ranks?\d*|root|git|user|admin|ubuntu|runner|data|test|None"
-    r"|stdin|the|all|any|this|an?|is|of|not?|[\d.]+|[a-f\d]{4}|cuda|gpu\d?|(?:eth|ib|lo|docker|bond)\d*|mlx\d\w*"
+    r"|pdsh|stdin|the|all|any|this|an?|is|of|not?|[\d.]+|[a-f\d]{4}|cuda|gpu\d?|(?:eth|ib|lo|docker|bond)\d*|mlx\d\w*"
     r"|.*\.(?:py|cc?|cpp|cu|h|hpp|log|out|err|txt|sh|sbatch|ya?ml|json)",
     re.IGNORECASE,
 )
@@ -52,25 +69,38 @@ _NOT_HOST_SOURCES = re.compile(r"[ /\\]|_\d+$")
 
 
 def hosts_in(report: Report, known: Iterable[str]) -> set[str]:
-    found = [*known, *_matches(report, _HOST_PLACES)]
-    found += [name for _, text in texts_in(report) for pattern in _HOSTS_IN_CODE for name in re.findall(pattern, text)]
-    found += [text for field, text in texts_in(report) if field in ("hosts", "rank_hosts")]
+    texts = texts_in(report)
+    found = [*known, *_matches(_prose(texts), _HOST_PLACES), *_matches([text for _, text in texts], _HOSTS_IN_CODE)]
+    found += [text for field, text in texts if field in ("hosts", "rank_hosts")]
     for route in report.inspection.routes if report.inspection else ():
         found += [route.source, route.target]
     quotes = [quote for finding in report.findings for quote in finding.evidence]
     found += [quote.source for quote in quotes if quote.line is None and not _NOT_HOST_SOURCES.search(quote.source)]
+    lines = [quote.text for quote in quotes if quote.line is not None]
+    lines += [text for field, text in texts if field == PYTHON and ":  " in text]
+    found += [prefix[1] for line in lines if (prefix := _PDSH_PREFIX.match(line))]
     return _telling([*found, *(name.partition(".")[0] for name in _telling(found))])
 
 
 def users_in(report: Report, known: Iterable[str]) -> set[str]:
-    return _telling([*known, *_matches(report, _USER_PLACES)])
+    texts = texts_in(report)
+    found = _matches([text for field, text in texts if field == PYTHON], [_QUOTED_USER])
+    return _telling([*known, *found, *_matches(_prose(texts), _USER_PLACES)])
 
 
-def _matches(report: Report, patterns: Iterable[str]) -> Iterator[str]:
-    texts = [text for field, text in texts_in(report) if field != "code"]
-    for pattern in patterns:
+def _prose(texts: Iterable[tuple[str, str]]) -> list[str]:
+    """Of Python, only the strings and comments."""
+    return [
+        part
+        for field, text in texts
+        for part in ([found[0] for found in LITERAL.finditer(text)] if field == PYTHON else [text])
+    ]
+
+
+def _matches(texts: Sequence[str], patterns: Iterable[str]) -> Iterator[str]:
+    for pattern in map(re.compile, patterns):
         for text in texts:
-            yield from re.findall(pattern, text)
+            yield from pattern.findall(text)
 
 
 def _telling(names: Iterable[str]) -> set[str]:

@@ -2,157 +2,99 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from rankdoctor.model.report import Report
+from rankdoctor.model.variables import is_secret
+from rankdoctor.report import private_patterns as patterns
 from rankdoctor.report.private_names import hosts_in, users_in
-from rankdoctor.report.texts import rewritten, texts_in
-from rankdoctor.report.variables import HIDDEN, without_variables
+from rankdoctor.report.texts import LITERAL, PYTHON, rewritten, texts_in, without_literals
+from rankdoctor.report.variables import without_variables
 
 _R = TypeVar("_R", bound=Report)
-_Rule = tuple[str, str]
-"""The kind of thing, or nothing for what is to be kept, and a pattern. Its group `it`, or else all of it, is meant."""
+_Spans = Iterator[tuple[int, int]]
+_Search = tuple[str, Callable[[str], _Spans]]
+"""The kind of thing, or nothing for what is to be kept, and what finds it in a text."""
 
-_PART = r"""[^\s/\\:'"`,;()\[\]{}<>|=]"""
-_HEX = "[0-9a-fA-F]"
-_SECRET_WORD = (
-    r"(?i:token|secret|passw(?:or)?d|passphrase|credentials?|signature(?==)|cookie|(?<![a-z])(?:pwd|auth|sig(?==\w{9}))"
-    r"|(?:api|access|private|secret|account|license|auth|wandb)[_-]?key)"
-)
-_FIRST: tuple[_Rule, ...] = (
-    ("", rf"{HIDDEN}|rankdoctor causes [\w-]+"),
-    ("", r"https://(?:(?:docs\.)?pytorch\.org|docs\.nvidia\.com|github\.com/(?:pytorch|NVIDIA))/[\w./#-]*"),
-    ("", r"\b(?:pad|eos|bos|unk|sep|cls|mask)_token\b|No module named '[\w.]+'"),
-    ("", r"(?<=keys: )/(?:default_pg|torchelastic|worker|\d)[\w/]*(?:, /torchelastic/role_info/\d+)*(?![\w./-])"),
-    ("url", r"""(?i)(?<![\w+])(?!tcp://[^\s@]*(?!\S))[a-z][a-z0-9+]{1,15}://[^\s'"`]*[^\s'"`.,;)\]]"""),
-    ("id", r"""\barn:aws[\w-]*:[^\s'"]*[^\s'".,;)]"""),
-    ("secret", r"""\blogin\((?:key=|['"][^'"]*['"], ?)?['"](?P<it>[^'"]+)"""),
-    ("secret", r"""(?i)\bAuthorization['"]?: ?['"]?\w+ (?P<it>[\w.+/=-]+)"""),
-    ("secret", r"-----BEGIN [A-Z ]*KEY.*"),
-    ("secret", rf"""{_SECRET_WORD}['"]?\]? ?[=:] ?(?P<quote>['"])(?P<it>(?:(?!(?P=quote)).)+)"""),
-    ("secret", rf"""(?:{_SECRET_WORD}(?:=|: )|--[\w-]{{0,20}}{_SECRET_WORD}['",]* ['"]?)(?P<it>[^\s'",)]+)"""),
-    ("secret", r"\b(?:Bearer|Basic) (?P<it>[\w.+/=-]{8,})"),
-    ("secret", r"(?<![\w-])(?:hf_[A-Za-z0-9]{16}|(?:sk|glpat|xox\w)-[\w-]{12}|gh\w_\w{16}|github_pat_)[\w-]*"),
-    ("secret", r"\b(?:A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|wandb_v1_\w+|eyJ[\w-]{8,}\.[\w.-]+)"),
-)
-_FOLDERS: tuple[_Rule, ...] = (
-    ("folder", rf"(?<!{_PART})(?<![/\\>])(?P<it>(?:[A-Z]:|[/\\]*{_PART}+)(?:[/\\]+{_PART}+)*?)[/\\]+(?=\w+-packages)"),
-    ("", rf"(?:site|dist)-packages(?:[/\\]+{_PART}+)*"),
-    ("folder", rf"(?<=/dev/shm/){_PART}+(?:/{_PART}+)*(?=/{_PART})"),  # where users stage their data
-    ("folder", rf"(?:\$\{{?[A-Z_]+\}}?/|(?<![\w:\\])\\\\+(?=\w\w))(?:{_PART}+[/\\]+)*{_PART}+(?=[/\\])"),
-    (
-        "",
-        rf"(?<![\w./>])(?:/(?:dev|proc|sys|etc|usr/(?:local/)?(?:lib|bin|cuda)\w*|lib|lib64|bin)"
-        rf"|(?:\.\.|/pytorch)/(?:torch|aten|c10|third_party))(?:/{_PART}+)*(?![\w-])",
-    ),
-    ("folder", r"""(?<=['"])(?:[A-Z]:\\|~?/)[^'"]*(?=[/\\][^'"/\\]+\.\w+['"])"""),
-    ("folder", r"""(?<=['"])(?:[A-Z]:\\|~?/)[^'"/\\ ]+[/\\][^'"]*(?=['"])"""),
-    ("folder", rf"(?<![\w./\\>])(?:[A-Z]:\\+|(?:~\w*|\.\.?)?/)(?:{_PART}+[/\\]+)*{_PART}+(?=[/\\]+{_PART}+\.\w)"),
-    ("folder", rf"(?<![\w./\\>])(?:[A-Z]:\\+|(?:~\w*|\.\.?)?/)(?:{_PART}+[/\\]+)+{_PART}*(?<!\.)"),
-    (
-        "folder",
-        rf"(?<!{_PART})(?<![/>]){_PART}+(?:/{_PART}+)*(?=/{_PART}+\.(?!c[cu]?\b|[ch]pp|h\b)[a-z]\w{{0,10}}\b(?!/))",
-    ),
-    ("folder", r"(?<![\w./>-])[a-z][\w.-]*(?:/[\w-]+){2,}/?(?![\w/]|\.\w)"),
-)
-_ADDRESSES: tuple[_Rule, ...] = (
-    ("user", r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)*\.[a-z]{2,}\b"),
-    ("gpu", rf"\b(?:GPU|MIG)-{_HEX}{{8}}[\da-fA-F-]*"),
-    ("id", rf"(?<![A-Za-z\d]){_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}"),
-    ("", r"(?<![\d.])(?:127(?:\.\d{1,3}){3}|0\.0\.0\.0|(?:(?<=ersion )|(?<===))\d+(?:\.\d+){3})(?!\d)"),
-    ("", r"(?i:\b(?:cudnn|cublas|cusparse|cusolver|cufft|nvjitlink)\b|-cu1\d)[ :=-]+\d+(?:\.\d+){3}"),
-    ("address", r"(?<![\d.])\d{1,3}(?:\.\d{1,3}){3}(?!\d|\.\d)"),
-    ("mac", rf"(?<!\w)(?<!{_HEX}:){_HEX}{{2}}(?P<mark>[:-])(?:{_HEX}{{2}}(?P=mark)){{4}}{_HEX}{{2}}(?!\w|:{_HEX})"),
-    ("", r"(?<![\w:])::(?:1|ffff:)?(?![\w:])"),
-    ("address", rf"(?<!\w)(?:{_HEX}{{1,4}}:){{1,7}}(?::{_HEX}{{1,4}}){{1,7}}(?![\w(])"),
-    ("address", rf"(?<!\w)(?:(?:{_HEX}{{1,4}}:){{7}}|(?:{_HEX}{{4}}:){{3}}){_HEX}{{1,4}}(?!\w)"),
-)
-_LAST: tuple[_Rule, ...] = (
-    (
-        "host",
-        r"(?<![\w.-])(?!self\.|torch\.|args\.)(?:[A-Za-z\d][\w-]*\.)+(?:com|org|net|edu|gov|mil|io|ai|cloud|local|lan"
-        r"|localdomain|internal|intra|corp|cluster|svc|de|uk|fr|cn|jp|kr|ch|ca|nl|it|se|fi|au|es|eu|ru)(?![\w(]|\.\w)",
-    ),
-    (
-        "host",
-        r"(?<![\w-])(?:ip(?:-\d{1,3}){4}|(?:[a-z\d]+-)*(?:node|host|compute|dgx|nid|gpu-|worker-)[a-z-]*\d[\w-]*)",
-    ),
-    ("host", r"(?<![\w.-])(?!ranks?\[|params\[)[a-z][\w-]*\[\d+[,-]\d[\d,-]*\]"),  # SLURM's list
-    ("host", r"(?<![\w-])(?=\d*[a-f])(?=[a-f]*\d)[a-f\d]{12}(?![\w-])"),  # a container
-    ("", r"(?<![\w+/-])(?:[A-Z][a-z]{2,}\d*){3,}(?![\w+/-])"),  # a class, such as Wav2Vec2ForPreTraining
-    ("secret", rf"(?<![A-Za-z\d]){_HEX}{{32,}}"),
-    ("secret", r"(?<![\w+/-])(?=[\w+/-]*\d[A-Za-z]+\d)(?=[\w+/-]*[a-z][A-Z])(?!_Z)[A-Za-z\d+/-]{24,}=*(?!\w)"),
-)
 _PATH_FIELDS = ("file", "source", "place")
+_BEFORE_A_FILE = re.compile(rf"[/\\](?={patterns.PART}+(?!{patterns.PART}|[/\\]))")
+_IN_A_PATH = re.compile(r"[\w./\\-]")
+
+_LONGEST_NAME = 253
+_ROOM_FOR_A_LIST = 60
+_NAME_START = re.compile(r"(?<![A-Za-z\d])(?:[A-Za-z]+|\d+|\S)")
+_NAME_END = re.compile(r"(?![A-Za-z\d])")
+_NUMBERS = re.compile(r"\d+|\[[\d,-]+\]")
+_DOMAIN = re.compile(
+    rf"(?i)(?:\.[\w-]+(?=\.[a-z]))*(?:\.(?:[a-z]{{2}}|{patterns.SURE_DOMAIN}|{patterns.LIKELY_DOMAIN})\b)*"
+)
+
+_NOT_PYTHON = re.compile(r"[$?`]|://|(?<![^\s=])[~.]{0,2}/[\w.-]+/|\d\.\d+\.\d|\w:\w+:\w+:")
+"""Outside its strings, this shows that a line is from within a long string."""
+_TAKES_A_PASSWORD = re.compile(r"""(?i:login|connect|minio|ftp)\(|sshpass|(?<![A-Za-z])(?i:key) ?= ?[bfr]?['"]""")
+_IS_A_KEY = re.compile(r"""(?:(?<=[\w\])]\[)|(?<=\.get\()|(?<=\.pop\()|(?<=env\()|(?<=\.setdefault\())['"]\w+['"]""")
+_IS_A_LABEL = re.compile(r"""(?:(?<=\{)|(?<=, ))['"][\w-]+['"]:|(?<=argument\()['"]--""")
+_PDSH_PREFIX = re.compile(r"[\w.-]+:  ")
 
 
 def redacted(report: _R, hosts: Iterable[str] = (), users: Iterable[str] = ()) -> _R:
     """`hosts` and `users` are names that are known from elsewhere."""
     report = without_variables(report)
-    names = hosts_in(report, hosts)
-    rules = [
-        *_FIRST,
-        *_own_folders(report),
-        *_FOLDERS,
-        *_ADDRESSES,
-        *_named(
-            "host",
-            names,
-            _siblings(names),
-            r"(?:\.[\w-]+(?=\.[a-z]))*(?:\.(?:[a-z]{2}|com|org|net|edu|gov|local|internal|cluster)\b)*",
-        ),
-        *_LAST,
-        *_named("user", users_in(report, users)),
-    ]
-    replace = _Replacer(rules)
-    return rewritten(report, lambda field, text: replace(text))
-
-
-def _own_folders(report: Report) -> Iterator[_Rule]:
-    """A field that holds a path shows where its folder begins and ends, even if that is relative or has spaces."""
-    paths = [text for field, text in texts_in(report) if field in _PATH_FIELDS and "-packages" not in text]
-    folders = {
-        found[1] for path in paths if (found := re.fullmatch(r"(?!/(?:dev|proc|sys|etc)/)(.*\w.*?)[/\\].*", path))
-    }
-    for folder in sorted(folders, key=lambda folder: (-len(folder), folder)):
-        yield "folder", rf"(?<![\w./\\-]){re.escape(folder)}(?=[/\\]{_PART}+(?!{_PART}|[/\\]))"
-
-
-def _siblings(hosts: Iterable[str]) -> set[str]:
-    """Names that differ from a known one only in their numbers, and SLURM's lists of them."""
-    stems = {host.partition(".")[0] for host in hosts if re.match(r"[a-z]{2}[\w-]*\d", host)}
-    return {re.sub(r"\d+", lambda _: r"(?:\d+|\[[\d,-]+\])", re.escape(stem)) for stem in stems}
-
-
-def _named(kind: str, names: Iterable[str], patterns: Iterable[str] = (), ending: str = "") -> Iterator[_Rule]:
-    choices = [*map(re.escape, sorted(names, key=lambda name: (-len(name), name))), *sorted(patterns)]
-    if choices:
-        yield kind, rf"(?i)(?<![a-z\d])(?:{'|'.join(choices)})(?![a-z\d]){ending}"
+    return rewritten(report, _Replacer(_own_folders(report), hosts_in(report, hosts), users_in(report, users)))
 
 
 class _Replacer:
-    """Each rule sees only the text that earlier ones have left, so a stand-in is never replaced again."""
+    """Each search sees only the text that earlier ones have left, so a stand-in is never replaced again."""
 
-    def __init__(self, rules: Iterable[_Rule]) -> None:
-        self._rules = [(kind, re.compile(pattern)) for kind, pattern in rules]
+    def __init__(self, folders: set[str], hosts: set[str], users: set[str]) -> None:
+        self._in_prose: list[_Search] = [
+            *_searches(patterns.FIRST),
+            ("folder", _Folders(folders)),
+            *_searches(patterns.FOLDERS + patterns.ADDRESSES),
+            ("host", _Names(hosts, are_hosts=True)),
+            *_searches(patterns.LAST),
+            ("user", _Names(users)),
+        ]
+        # A name of letters alone may be a word of the program's own, as `max` and `train` are.
+        self._in_identifiers: list[_Search] = [
+            *_searches(patterns.TOKENS),
+            ("host", _Names({host for host in hosts if not host.isalpha()}, are_hosts=True)),
+            ("user", _Names({user for user in users if not user.isalpha()})),
+        ]
         self._numbers: dict[str, dict[str, int]] = defaultdict(dict)
-        self._done: dict[str, str] = {}
+        self._done: dict[tuple[bool, str], str] = {}
 
-    def __call__(self, text: str) -> str:
-        if text not in self._done:
-            self._done[text] = self._replaced(text, 0)
-        return self._done[text]
+    def __call__(self, field: str, text: str) -> str:
+        is_python = field in (PYTHON, "function")
+        if (is_python, text) not in self._done:
+            self._done[is_python, text] = self._python(text) if is_python else self._replaced(text, self._in_prose)
+        return self._done[is_python, text]
 
-    def _replaced(self, text: str, first_rule: int) -> str:
-        for index, (kind, pattern) in enumerate(self._rules[first_rule:] if text else (), first_rule):
-            pieces, position = [], 0
-            for found in pattern.finditer(text):
-                start, end = found.span("it" if "it" in pattern.groupindex else 0)
-                pieces += [self._replaced(text[position:start], index + 1), self._stand_in(kind, text[start:end])]
-                position = end
-            if pieces:
-                return "".join([*pieces, self._replaced(text[position:], index + 1)])
+    def _python(self, code: str) -> str:
+        between = self._in_prose if _NOT_PYTHON.search(without_literals(code)) else self._in_identifiers
+        has_secret = _may_hold_a_secret(code)
+        position = prefix.end() if (prefix := _PDSH_PREFIX.match(code)) else 0
+        pieces = [self._replaced(code[:position], self._in_prose)]
+        for found in LITERAL.finditer(code, position):
+            pieces.append(self._replaced(code[position : found.start()], between))
+            is_name = _IS_A_KEY.match(code, found.start()) or _IS_A_LABEL.match(code, found.start())
+            if has_secret and found["inside"] and not is_name:
+                closing = code[found.end("inside") : found.end()]
+                pieces += [found["quote"], self._stand_in("secret", found["inside"]), closing]
+            else:
+                pieces.append(self._replaced(found[0], self._in_prose))
+            position = found.end()
+        return "".join([*pieces, self._replaced(code[position:], between)])
+
+    def _replaced(self, text: str, searches: Sequence[_Search]) -> str:
+        for index, (kind, find) in enumerate(searches if text else ()):
+            if spans := list(find(text)):
+                pieces, position, later = [], 0, searches[index + 1 :]
+                for start, end in spans:
+                    pieces += [self._replaced(text[position:start], later), self._stand_in(kind, text[start:end])]
+                    position = end
+                return "".join([*pieces, self._replaced(text[position:], later)])
         return text
 
     def _stand_in(self, kind: str, text: str) -> str:
@@ -161,3 +103,77 @@ class _Replacer:
         same = text.lower().partition(".")[0] if kind == "host" else text if kind == "folder" else text.lower()
         numbers = self._numbers[kind]
         return f"<{kind}{numbers.setdefault(same, len(numbers) + 1)}>"
+
+
+def _may_hold_a_secret(code: str) -> bool:
+    """By its identifiers, and by those of its strings that are one name."""
+    names = re.findall(r"\w+", without_literals(code))
+    names += [found["inside"] for found in LITERAL.finditer(code) if re.fullmatch(r"[\w-]+", found["inside"] or "")]
+    return bool(_TAKES_A_PASSWORD.search(code)) or any(is_secret(name) for name in names if name != "pass")
+
+
+def _searches(rules: Iterable[patterns.Rule]) -> list[_Search]:
+    def finder(pattern: re.Pattern[str]) -> Callable[[str], _Spans]:
+        group = pattern.groupindex.get("it", 0)
+        return lambda text: (found.span(group) for found in pattern.finditer(text))
+
+    return [(kind, finder(re.compile(pattern))) for kind, pattern in rules]
+
+
+def _own_folders(report: Report) -> set[str]:
+    """A field that holds a path shows where its folder begins and ends, even if that is relative or has spaces."""
+    paths = [text for field, text in texts_in(report) if field in _PATH_FIELDS and "-packages" not in text]
+    own = [path for path in paths if not path.startswith(("/dev/", "/proc/", "/sys/", "/etc/"))]
+    folders = {path[: max(0, path.rfind("/"), path.rfind("\\"))] for path in own}
+    return {folder for folder in folders if re.search(r"\w", folder)}
+
+
+class _Folders:
+    """Finds known folders before a file's name. They are looked up, since a job may have one for each rank."""
+
+    def __init__(self, folders: set[str]) -> None:
+        self._folders = folders
+        self._lengths = sorted(set(map(len, folders)), reverse=True)
+
+    def __call__(self, text: str) -> _Spans:
+        position = 0
+        for end in (found.start() for found in _BEFORE_A_FILE.finditer(text)):
+            for start in (end - length for length in self._lengths if end - length >= position):
+                if text[start:end] in self._folders and not (start and _IN_A_PATH.match(text, start - 1)):
+                    yield start, end
+                    position = end
+                    break
+
+
+class _Names:
+    """Finds known names by looking them up. Of hosts, also those that differ only in their numbers, and lists."""
+
+    def __init__(self, names: set[str], are_hosts: bool = False) -> None:
+        self._names, self._are_hosts = names, are_hosts
+        numbered = [name for name in names if are_hosts and re.match(r"[a-z]{2}[\w-]*\d", name)]
+        self._shapes = {_NUMBERS.sub("0", name.partition(".")[0]) for name in numbered}
+        self._starts = {found[0] for name in names if (found := _NAME_START.match(name))}
+        self._longest = min(max(map(len, names), default=0), _LONGEST_NAME) + (_ROOM_FOR_A_LIST if numbered else 0)
+
+    def __call__(self, text: str) -> _Spans:
+        position = 0
+        for found in _NAME_START.finditer(text) if self._names else ():
+            start = found.start()
+            end = self._end(text, start) if start >= position and found[0].lower() in self._starts else None
+            if end and not self._is_code(text, start, end):
+                position = domain.end() if self._are_hosts and (domain := _DOMAIN.match(text, end)) else end
+                yield start, position
+
+    def _end(self, text: str, start: int) -> int | None:
+        ends = [found.start() for found in _NAME_END.finditer(text, start + 1, start + self._longest + 1)]
+        for end in reversed(ends):
+            name = text[start:end].lower()
+            if (name in self._names or _NUMBERS.sub("0", name) in self._shapes) and _NAME_END.match(text, end):
+                return end
+        return None
+
+    def _is_code(self, text: str, start: int, end: int) -> bool:
+        """Whether a name that is a plain word stands here for a function or a script."""
+        is_call = text.startswith("()", end) or (text.endswith(".", 0, start) and text.startswith("(", end))
+        is_script = self._are_hosts and text.startswith(".py", end)
+        return text[start:end].isalpha() and (is_call or is_script or text.endswith(("torch.", "aten::"), 0, start))
