@@ -122,11 +122,10 @@ def _supervise(child: Child, folder: str | None, options: Options, streams: dict
             break
         safely(lambda watch: watch.tick())
         if received := child.next_signal(_TICK_S):
-            number, pass_on = received
+            number, from_terminal = received
             if number in ENDING_SIGNALS:
                 safely(lambda watch, number=number: watch.interrupted(number))  # type: ignore[misc]
-            if pass_on:
-                child.send(number)
+            child.pass_on(number, from_terminal)
     code = 1 if child.exit_code and safely(lambda watch: watch.has_ended_launcher) else child.exit_code
     if folder and os.path.exists(names.refusal_path(folder)):
         return _Ended(code)

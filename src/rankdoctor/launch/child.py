@@ -1,11 +1,13 @@
 """The launched command: it shares our terminal and streams, and gets the signals that are meant for it."""
 
+import contextlib
 import functools
 import os
 import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 
+from rankdoctor.launch.witness import Witness
 from rankdoctor.model.errors import BadInput
 
 ENDING_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
@@ -36,17 +38,29 @@ class Child:
         except OSError as error:
             raise BadInput(f"cannot start {command[0]}: {error.strerror}") from error
         self.pid = self._process.pid
+        self._witness = Witness()
         self.is_our_launcher = any("rankdoctor.launch.torch_launcher" in word for word in command[:3])
 
     def next_signal(self, timeout_s: float) -> tuple[int, bool] | None:
-        """Sleep until a signal or the timeout. Gives its number, and whether the command still has to be sent it."""
+        """Sleep until a signal or the timeout. Gives its number, and whether the terminal sent it."""
         info = signal.sigtimedwait(_AWAITED, timeout_s)
         if info is None or info.si_signo not in _PASSED_ON:
             return None
         # The terminal sends Ctrl-C to its whole foreground group, and a second one would cut a clean-up short.
         leads_session = os.getsid(0) == os.getpid()
         from_terminal = info.si_code == _SENT_BY_KERNEL and not (info.si_signo == signal.SIGHUP and leads_session)
-        return info.si_signo, not from_terminal
+        return info.si_signo, from_terminal
+
+    def pass_on(self, number: int, from_terminal: bool) -> None:
+        """Send the command a signal that we have had, unless it has had that too."""
+        to_everyone = self._witness.has_had(number) and self._shares_our_group()
+        if not (from_terminal or to_everyone):
+            self.send(number)
+
+    def _shares_our_group(self) -> bool:
+        with contextlib.suppress(OSError):
+            return os.getpgid(self.pid) == os.getpgrp()
+        return False
 
     def send(self, number: int) -> None:
         if self.exit_code is None:
@@ -64,6 +78,7 @@ class Child:
             code = os.waitstatus_to_exitcode(status)
             if pid == self.pid:
                 self.exit_code = self._process.returncode = code
+                self._witness.end()
             yield pid, code
 
 
