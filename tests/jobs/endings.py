@@ -1,9 +1,11 @@
 """Jobs in which a rank raises, dies or leaves."""
 
+import contextlib
 import ctypes
 import os
 import signal
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -122,3 +124,29 @@ def handler_around_fixed_steps(rank, size):
         steps(lambda step: int("x") if (rank, step) == (1, 3) else None)
     except Exception as error:
         print(error)
+
+
+def segfaults_after_catching_an_exit(rank, size):
+    try:
+        int("auto")
+    except ValueError:
+        with contextlib.suppress(SystemExit):
+            sys.exit(2)
+    segfaults(rank, size)
+
+
+def exits_through_a_finally_destroy(rank, size):
+    try:
+        exits_early(rank, size)
+    finally:
+        dist.destroy_process_group()
+
+
+def leaves_and_lingers(rank, size):
+    """It keeps its sockets open, so the others get no error."""
+    dist.barrier()
+    if rank == 2:
+        world = dist.group.WORLD  # noqa: F841
+        dist.destroy_process_group()
+        time.sleep(600)
+    dist.barrier()

@@ -25,21 +25,41 @@ SCENARIOS = {
     "signal_handler_raises": 1,
     "many_calls": 1 if ON_GPU else 2,
 }
+ON_GLOO = {
+    "recoveries.saves_when_preempted": 2,
+    "recoveries.starts_afresh": 2,
+    "recoveries.catches_each_trials_exit": 2,
+    "recoveries.saves_on_its_way_out": 2,
+    "recoveries.falls_back_to_defaults": 2,
+    "unusual.empty_payload": 2,
+    "unusual.sends_that_python_does_not_see": 2,
+    "unusual.retries_a_send_that_was_turned_down": 2,
+    "unusual.a_subclass_of_the_group": 2,
+    "unusual.a_request_breaks_the_cycle": 3,
+    "unusual.keeps_builtins_in_a_class": 1,
+}
+JOBS = {f"healthy.{name}": size for name, size in SCENARIOS.items()} | ({} if ON_GPU else ON_GLOO)
 
 
-@pytest.mark.parametrize(("name", "size"), SCENARIOS.items())
+@pytest.mark.parametrize(("name", "size"), JOBS.items())
 def test_healthy_job_is_untouched(start, name, size):
-    guarded = start(watched(f"healthy.{name}", size))
+    guarded = start(watched(name, size))
     assert guarded.wait() == 0, guarded.stderr
     report, output = guarded.report, guarded.stdout
     assert report["status"] == "ok", guarded.stderr
-    if name != "signal_handler_raises":  # which makes the guard switch itself off, and say so
+    if name != "healthy.signal_handler_raises":  # which makes the guard switch itself off, and say so
         assert (report["gaps"], {found["severity"] for found in report["findings"]} - {"note"}) == ([], set())
         assert ON_GPU or "rankdoctor" not in guarded.stderr, guarded.stderr
-    plain = start([sys.executable, HARNESS, f"healthy.{name}", str(size)])
+    plain = start([sys.executable, HARNESS, name, str(size)])
     assert plain.wait() == 0, plain.stderr
     assert "result" in output
     assert output == plain.stdout
+
+
+@pytest.mark.skipif(ON_GPU, reason="only Gloo raises when a peer has gone")
+def test_a_job_that_finishes_without_a_peer_gets_a_warning_and_keeps_its_result(start):
+    job = start(watched("recoveries.finishes_without_its_peers", 2))
+    assert (job.wait(), job.stdout, job.finding["severity"]) == (0, "result 1.000000\n", "warning"), job.stderr
 
 
 def test_a_job_that_numbers_its_ranks_anew_is_left_alone(start):

@@ -65,7 +65,8 @@ def test_ranks_were_ended_from_outside_only_if_the_launcher_says_so(start, reaso
 )
 def test_a_handler_around_the_loop_is_shown_even_where_its_exception_cannot_be_seen(start, name, unseen):
     job = start(watched(f"endings.handler_around_{name}", 3))
-    assert job.wait() != 0
+    others_catch_the_loss = name == "fixed_steps" and not ON_GPU
+    assert (job.wait(), job.finding["severity"]) == ((0, "warning") if others_catch_the_loss else (1, "error"))
     expected = ("rank-exception", "likely") if sys.version_info >= (3, 12) else unseen
     assert (job.finding["cause"], job.finding["confidence"], job.finding["ranks"]) == (*expected, [1]), job.stderr
     assert "except " in job.code_shown_for(1)

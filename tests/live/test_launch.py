@@ -121,6 +121,27 @@ def test_ctrl_c_on_a_terminal_arrives_once(tmp_path):
         assert os.waitpid(pid, 0)[1] == 0
 
 
+def test_a_signal_arrives_once_whether_it_is_sent_to_us_or_to_our_group(start):
+    counter = "import signal, time; signal.signal(10, lambda *_: print('got', flush=True)); print('ready', flush=True)"
+    job = start(
+        [*RANKDOCTOR, "watch", "--", sys.executable, "-c", f"{counter}; time.sleep(600)"], start_new_session=True
+    )
+    job.until(lambda: "ready" in job.stdout and len(job.processes()) == 3)
+    for count, send in enumerate((os.killpg, os.kill, os.killpg), 1):
+        send(job.process.pid, signal.SIGUSR1)
+        job.until(lambda count=count: job.stdout.count("got") >= count)
+        subprocess.run(["sleep", "1"], check=True)
+    job.process.terminate()
+    assert (job.wait(), job.stdout.count("got"), job.processes()) == (-signal.SIGTERM, 3, [])
+
+
+def test_after_a_failure_only_what_the_ranks_started_is_ended(start):
+    rank = "import os, subprocess, time; subprocess.Popen(['sleep', '601']); os.fork() or time.sleep(602); 1 / 0"
+    batch = f'sleep 600 & RANK=0 WORLD_SIZE=1 {sys.executable} -c "{rank}"; exit 99'
+    job = start([*RANKDOCTOR, "watch", "--", "sh", "-c", batch])
+    assert (job.wait(), [process.cmdline() for process in job.processes()]) == (99, [["sleep", "600"]])
+
+
 @pytest.mark.parametrize(
     ("command", "code"), [("exit 0", 0), ("exit 42", 42), ("kill -TERM $$", -15), ("kill -9 $$", 137)]
 )
@@ -129,6 +150,7 @@ def test_watch_passes_on_the_exit_code(start, command, code):
     assert job.wait() == code
     assert job.report["status"] == ("failed" if code else "ok")
     assert "no rank was seen" in job.report["gaps"][0]
+    assert len(job.stderr.splitlines()) == 1
 
 
 def test_the_users_sitecustomize_still_runs(start, tmp_path):

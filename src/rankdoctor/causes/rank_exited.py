@@ -1,6 +1,7 @@
 """A rank exits while the others still need it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rankdoctor.causes._calls import RERUN_GUARDED, call_name, divergence_quotes, group_name, locate, merged, place_of
 from rankdoctor.causes._parting import Path, forks, kind_of
@@ -21,7 +22,8 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
     if failed:
         yield _finding(evidence, failed, {}, ())
     elif divergence and kind_of(evidence) == "exited":
-        yield _finding(evidence, divergence.left, divergence.calls, divergence_quotes(divergence))
+        found = _finding(evidence, divergence.left, divergence.calls, divergence_quotes(divergence))
+        yield found if divergence.proven else replace(found, severity="warning")
     elif evidence.abandoned:
         wait = evidence.abandoned[0]
         gone = tuple(sorted({rank for wait in evidence.abandoned for rank in wait.needs}))
@@ -44,7 +46,9 @@ def _left_early(evidence: Evidence) -> Iterator[Finding]:
 
 def _finding(evidence: Evidence, gone: tuple[int, ...], waiting: dict[int, Call], quotes: tuple[Quote, ...]) -> Finding:
     ending = evidence.rank(gone[0]).ending or Ending("finished")
-    verb = "finished" if ending.kind == "finished" else f"exited with code {ending.code or 0}"
+    verb = (
+        "finished" if ending.kind == "finished" else "exited" + f" with code {ending.code}" * (ending.code is not None)
+    )
     summary = f"{name_ranks(gone)} {verb}"
     places = list(locate(gone, ending.stack, "left here" if ending.exact else "last seen here", 3))
     where = place_of(ending.stack) if ending.exact else ""

@@ -78,6 +78,7 @@ class Channel:
         self._in_autograd = in_autograd
         self._span = (0, 0)
         self._transfer_counts: dict[tuple[int, int], int] = {}
+        self._latest_route = (0, 0)
 
     def open_calls(self) -> Ring:
         if self.calls is None:
@@ -108,6 +109,8 @@ class Channel:
         position = calls.append(signature, size, site_of(_getframe(3), outer), now, 0, lane, elements)
         if at_home or outer:
             calls.words[STATE] = position * 4 + LAUNCHING
+        if isinstance(handling, SystemExit):
+            recorder.emit("exiting")
         return self, calls, position, first_word(position), now
 
     def resume(self) -> bool:
@@ -119,14 +122,23 @@ class Channel:
     def _from_other_thread(self, calls: Ring) -> int:
         if self._in_autograd():
             return recorder.backward_site
-        calls.words[ring.SHARED] = 1
+        calls.words[ring.SHARED] |= ring.OTHER_THREADS
         return 0
+
+    def lose_sight_of_transfers(self) -> None:
+        self.open_calls().words[ring.SHARED] |= ring.UNSEEN_TRANSFERS
+
+    def take_back_transfer(self, position: int) -> None:
+        """torch has turned down the latest send or receive, so the next one takes its place in their order."""
+        if self.transfers and position == self.transfers.count and self._latest_route in self._transfer_counts:
+            self._transfer_counts[self._latest_route] -= 1
+            self.transfers.retract(position)
 
     def _transfer(self, signature: int, tag: int) -> tuple[Ring, int]:
         if self.transfers is None:
             self.transfers = Ring(self._identity, peers=True)
         tag = 0 if self.stream else tag & LOW_HALF  # NCCL ignores tags
-        key = (signature & 0xFF | signature >> ring.ROOT_SHIFT << 8, tag)
+        key = self._latest_route = (signature & 0xFF | signature >> ring.ROOT_SHIFT << 8, tag)
         if key not in self._transfer_counts and len(self._transfer_counts) >= _MOST_PEER_TAGS:
             return self.transfers, ring.ANY_SIZE
         ordinal = self._transfer_counts[key] = self._transfer_counts.get(key, 0) + 1
@@ -162,6 +174,8 @@ class Channel:
         if hidden > 0 and not self.busy:
             self.busy = True
             calls, (signature, site), now = self.calls or self.open_calls(), self._span, monotonic_ns()
+            if not signature and not self.stream:  # Gloo counts sends and receives too, which only some ranks make
+                self.lose_sight_of_transfers()
             lane = 0 if not self.stream else self.stream() + FIRST_STREAM if waited else ring.MIXED_LANE
             # They were issued some time after the span began; the earliest such time claims no order that is false.
             issued = calls.words[ring.SPAN_AT] or now

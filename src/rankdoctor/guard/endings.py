@@ -57,9 +57,13 @@ def note_fatal(error: BaseException) -> None:
     if not recorder.recording:
         return
     if isinstance(error, SystemExit):
-        recorder.emit("exit", code=_exit_code(error.code), frames=errors.describe(error)["frames"], final=True)
+        recorder.emit("exit", **describe_exit(error), final=True)
     else:
         recorder.emit("raised", **errors.describe(error))
+
+
+def describe_exit(error: SystemExit) -> dict[str, Any]:
+    return {"code": _exit_code(error.code), "frames": errors.describe(error)["frames"]}
 
 
 def _wrap_excepthook(original: Function) -> Function:

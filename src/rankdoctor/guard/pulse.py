@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from ..wire import names, page
-from ..wire.frames import summarise
+from ..wire.frames import ENGINE, owner, summarise
 from . import sites
 from .recorder import recorder
 
@@ -100,6 +100,7 @@ class _Pulse:
         stack = list(sites.walk(home))
         position = (stack, home.f_lasti if home else 0)
         others = [name for name in map(_name_if_involved, frames.values()) if name]
+        others += ["RPC"] * _serves_rpc()
         del home, frames  # a frame that we hold keeps its tensors alive
         now = time.monotonic_ns()
         if position != self._position:
@@ -108,6 +109,7 @@ class _Pulse:
         sample = {
             **summarise(stack),
             "innermost": stack[0][2] if stack else "",
+            "in_call": bool(stack) and (owner(stack[0][0]) == "guard" or stack[0][2] == ENGINE),
             "at": now,
             "moved_at": self._moved_ns,
             "nccl_pending": now - self._active_ns > _QUIET_BEFORE_COUNTS_NS and any(ask() for ask in nccl_pending),
@@ -116,6 +118,12 @@ class _Pulse:
         }
         assert recorder.page is not None
         page.write_sample(recorder.page, recorder.words, sample)
+
+
+def _serves_rpc() -> bool:
+    """Its threads have no Python frames until a request comes."""
+    rpc = sys.modules.get("torch._C._distributed_rpc")
+    return rpc is not None and hasattr(rpc, "_is_current_rpc_agent_set") and bool(rpc._is_current_rpc_agent_set())
 
 
 def _dump_signal_is_free() -> bool:

@@ -27,7 +27,7 @@ from .recorder import is_interruption, recorder
 from .signatures import Describer
 from .sites import define_site, site_of_path
 from .torch_groups import Group, adopt, groups, quick_channels
-from .wrapping import Function, hide_frame, replace
+from .wrapping import Function, hide_frame, named, replace
 
 _COLLECTIVES: dict[str, Describer] = {
     "allreduce": signatures.all_reduce,
@@ -68,6 +68,7 @@ _COUNTED_ONCE = (
     "reduce_scatter_single",
 )
 _MOST_PENDING = 4096
+_FROM_GLOO = "gloo/transport"
 
 _pack = ring.SLOT.pack_into
 _c10d_globals: dict[str, Any] = {}
@@ -83,18 +84,32 @@ _batch: list[Token] = []
 def install(c10d: Any) -> None:
     global _c10d_globals
     _c10d_globals = vars(c10d)
+    before = dict(vars(base := c10d.ProcessGroup))
     for name, describe in _COLLECTIVES.items():
         wrap = recording_quickly if name in _COUNTED_ONCE else recording
-        replace(c10d.ProcessGroup, name, functools.partial(wrap, describe=describe))
+        replace(base, name, functools.partial(wrap, describe=describe, name=name))
     for name, describe in _TRANSFERS.items():
-        replace(c10d.ProcessGroup, name, functools.partial(recording, describe=describe, transfer=True))
+        replace(base, name, functools.partial(recording, describe=describe, name=name, transfer=True))
     for name in ("_start_coalescing", "_end_coalescing"):
-        replace(c10d.ProcessGroup, name, _coalescing)
+        replace(base, name, _coalescing)
+    _spare_subclasses(base, {name: value for name, value in before.items() if vars(base)[name] is not value})
     replace(c10d.Work, "wait", waiting)
     recorder.on_reset.extend([_pending.clear, _batch.clear])
 
 
-def recording(original: Function, describe: Describer, transfer: bool = False) -> Function:
+def _spare_subclasses(base: Any, originals: dict[str, Any]) -> None:
+    """A group written in Python inherits torch's own methods, since pybind11 would take our wrappers for overrides."""
+
+    def give_originals(subclass: Any, /, **options: Any) -> None:
+        super(base, subclass).__init_subclass__(**options)
+        for name, original in originals.items():
+            if getattr(subclass, name) is getattr(base, name):
+                setattr(subclass, name, original)
+
+    base.__init_subclass__ = classmethod(give_originals)
+
+
+def recording(original: Function, describe: Describer, name: str = "call", transfer: bool = False) -> Function:
     """Wrap a function whose first argument is a process group. The call itself stays outside our error handling."""
 
     def call(process_group: Any = None, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,16 +125,16 @@ def recording(original: Function, describe: Describer, transfer: bool = False) -
             end(token, work)
         return work
 
-    return call
+    return named(name, call)
 
 
-def recording_quickly(original: Function, describe: Describer) -> Function:
+def recording_quickly(original: Function, describe: Describer, name: str = "call") -> Function:
     """`recording` with `begin`, `site_of` and `end` written out. A call that returns None must be counted exactly once.
 
     Beside a NCCL call the interpreter runs with cold caches, and each further Python call costs about 0.4 microseconds.
     Anything unusual takes the general path: another thread, a first call, hidden calls or an exception in flight.
     """
-    in_general = recording(original, describe)
+    in_general = recording(original, describe, name)
 
     def call(process_group: Any = None, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -227,11 +242,14 @@ def fail(token: Token, error: BaseException) -> None:
     # NCCL counts a call before it checks the arguments, and sends nothing if they are wrong.
     about_arguments = "Dist" not in type(error).__name__ or "ncclInvalidArgument" in str(error)
     refused = channel.stream is not None and about_arguments and not _is_ddp_check(calls, word)
-    if (channel.resume() and not refused) or calls is not channel.calls:
-        calls.words[STATE] = position * 4 + FAILED
-    else:
+    counted, state = channel.resume(), position * 4 + FAILED
+    if calls is channel.calls and (refused or not counted):
         calls.retract(position)
-        calls.words[STATE] = 0
+        state = 0
+    elif calls is not channel.calls and (refused or not (channel.stream or counted or _FROM_GLOO in str(error))):
+        channel.take_back_transfer(position)
+        state = 0
+    calls.words[STATE] = state
     errors.note_caught(error)
 
 

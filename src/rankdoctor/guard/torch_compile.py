@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from .wrapping import renamed_code
+
 _PACKAGE = __name__.rpartition(".guard.")[0] + "."
 
 
@@ -20,6 +22,7 @@ def hide_guard() -> None:
 
 
 def _all_code() -> Iterator[CodeType]:
+    yield from renamed_code
     for name, module in list(sys.modules.items()):
         if name.startswith(_PACKAGE):
             for value in list(vars(module).values()):

@@ -24,6 +24,7 @@ _OPERATORS: dict[str, Describer] = {
     "reduce_scatter_tensor_coalesced": signatures.functional_reduce_scatter,
     "all_to_all_single": signatures.functional_all_to_all,
 }
+_TRANSFERS = ("isend", "irecv", "batch_p2p_ops")
 
 
 class _Operator:
@@ -44,14 +45,33 @@ class _Operator:
 
 def install() -> None:
     namespace = sys.modules["torch"].ops._c10d_functional
-    for name in (*_OPERATORS, "wait_tensor"):
+    for name in (*_OPERATORS, *_TRANSFERS, "wait_tensor"):
         packet = getattr(namespace, name, None)
         for operator in (packet.default, packet) if packet else ():
             original = operator._op
-            call = _recording(original, _OPERATORS[name]) if name in _OPERATORS else torch_calls.waiting(original)
+            if name in _OPERATORS:
+                call = _recording(original, _OPERATORS[name])
+            else:
+                call = _unrecorded(original) if name in _TRANSFERS else torch_calls.waiting(original)
             operator._op = _Operator(original, call)
             operator._op.__module__ = original.__module__
     torch_compile.hide_guard()
+
+
+def _unrecorded(original: Function) -> Function:
+    def give_up_on(name: Any) -> None:
+        for channel in groups[name].channels if type(name) is str and name in groups else ():
+            channel.lose_sight_of_transfers()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        recorder.safely(give_up_on, kwargs.get("group_name", args[-1] if args else None))
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+
+    return call
 
 
 def _recording(original: Function, describe: Describer) -> Function:

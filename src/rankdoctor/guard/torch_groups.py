@@ -29,7 +29,8 @@ class Group:
         self.identity = identity
         by_backend: dict[str, Channel] = {}
         by_device: dict[str, Channel] = {}
-        for device in process_group._device_types:
+        # Which of a Python subclass's calls pass through our wrappers is up to that class.
+        for device in process_group._device_types if type(process_group) is _c10d.ProcessGroup else ():
             backend = process_group._get_backend(device)
             name = backend.name().lower()
             if name in _BACKENDS and name not in by_backend:
@@ -235,9 +236,8 @@ def _enter_destroy(arguments: dict[str, Any]) -> None:
     if not leaving:
         return
     handling = sys.exc_info()[1]
-    if isinstance(handling, SystemExit):
-        endings.note_fatal(handling)
-    elif handling is not None:
+    exiting = endings.describe_exit(handling) if isinstance(handling, SystemExit) else None
+    if handling is not None:
         errors.note_caught(handling, handling=True)
     with pulse.pause():
         for key in [key for key, group in groups.items() if id(group) in leaving]:
@@ -248,7 +248,8 @@ def _enter_destroy(arguments: dict[str, Any]) -> None:
             channel.catch_up()
             channel.close()
     identity = next(iter(leaving.values())).identity
-    recorder.emit("left", site=sites.here(), everything=everything, step=recorder.step_bits >> 32, **identity)
+    step = recorder.step_bits >> 32
+    recorder.emit("left", site=sites.here(), everything=everything, step=step, exiting=exiting, **identity)
 
 
 def _channels() -> list[Channel]:

@@ -31,7 +31,8 @@ def difference(one: Call, other: Call) -> Aspect | None:
     for aspect, name in _FIELDS:
         mine, theirs = getattr(one, name), getattr(other, name)
         copies_flags = one.reduction is None and {mine, theirs} <= _FLAG_TYPES
-        if mine is not None and theirs is not None and mine != theirs and not copies_flags:
+        moves_nothing = aspect == "dtype" and one.size == other.size == 0
+        if mine is not None and theirs is not None and mine != theirs and not (copies_flags or moves_nothing):
             return aspect
     return None
 

@@ -42,7 +42,8 @@ def weigh(scene: Scene, stall_after_s: float, crossings: tuple[Crossing, ...] = 
             cycle, stall = _lasting_waits(scene, waits, stall_after_s)
             stall = None if cycle else with_transport(stall, scene, stall_after_s)
             stall = stall if waits else stall or _stuck_at_the_end(scene, stall_after_s)
-    if divergence and not divergence.proven and not (stall or cycle or any(end.failed for end in endings.values())):
+    is_troubled = stall or cycle or any(end.failed for end in endings.values())
+    if divergence and not (divergence.proven or is_troubled or _was_not_overcome(scene, divergence, stall_after_s)):
         divergence = None
     if divergence:
         stall = cycle = None
@@ -108,6 +109,18 @@ def _unless_preceded(scene: Scene, divergence: Divergence | None, origins: Mappi
     return None if preceded else divergence
 
 
+def _was_not_overcome(scene: Scene, divergence: Divergence, after_s: float) -> bool:
+    """After an error that was handled, some ranks still wait, or all have run off the end of the script."""
+    if not divergence.is_handled:
+        return False
+    waiters = [scene.ranks[rank] for rank in divergence.calls]
+    called_ns = min(call.at_ns for call in divergence.calls.values())
+    if any(one.call.at_ns > called_ns for waiter in waiters for one in waiter.definitions.values()):
+        return False
+    has_finished = all(one.ending and one.ending.kind == "finished" for one in waiters)
+    return has_finished or any(one.is_held and one.quiet_s >= after_s for one in waiters)
+
+
 def _refused_cycle(origins: Mapping[int, Ending], waits: Mapping[int, Wait]) -> Cycle | None:
     """When two ranks each begin by sending to the other, NCCL fails with an internal error instead of hanging."""
     if not origins or not all(ending.inside and ending.inside.op == "send" for ending in origins.values()):
@@ -139,7 +152,8 @@ def _abandoned(scene: Scene, waits: Mapping[int, Wait]) -> tuple[Wait, ...]:
             gone = [peer for peer in wait.needs for group in latest if scene.has_left(peer, group)]
             # NCCL can buffer a send that nobody receives, and a receive from anyone needs only one sender.
             sure = wait.call.op == "recv" or (wait.call.op == "send" and wait.group.backend == "gloo")
-            sure = sure and len(gone) == len(wait.needs)
+            is_handled = wait.group.backend == "gloo" and not snapshot.ending and not snapshot.is_held
+            sure = sure and len(gone) == len(wait.needs) and not is_handled
         if gone and sure and (snapshot.ending is None or snapshot.ending.failed):
             found.append(replace(wait, needs=tuple(gone)))
     return tuple(found)

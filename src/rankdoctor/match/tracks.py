@@ -1,11 +1,11 @@
 """Finds the earliest point at which the live ranks' calls disagree."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rankdoctor.match.collectives import compare
 from rankdoctor.model.calls import Call, Divergence
-from rankdoctor.model.snapshot import ChannelId, Made, Route, Scene, Track
+from rankdoctor.model.snapshot import ChannelId, Made, Route, Scene, Snapshot, Track
 from rankdoctor.model.source import Stack
 from rankdoctor.model.wiring import SharedGpu
 
@@ -78,16 +78,26 @@ def _in_collectives(scene: Scene, channel: ChannelId, tracks: dict[int, Track]) 
         if divergence is None:
             continue
         # A call that nobody waits for may be meant to stay unanswered.
-        needed = divergence.aspect != "missing" or any(
-            one.waited_ns or tracks[rank].inside or one.call.via for rank, one in made.items()
-        )
+        waiters = [
+            scene.ranks[rank] for rank, one in made.items() if one.waited_ns or tracks[rank].inside or one.call.via
+        ]
+        is_handled = divergence.aspect == "missing" and channel.backend == "gloo" and _is_handled(waiters)
+        needed = divergence.aspect != "missing" or (bool(waiters) and not is_handled)
         shared = any(track.shared for track in tracks.values())
         before = {rank: _before(tracks[rank], position) for rank in made}
         # The ranks that have yet to arrive must not be able to turn the vote round.
         counts = sorted([*map(len, divergence.sides), len(divergence.left)])
         culprits = divergence.culprits if counts[-1] >= counts[-2] + len(divergence.unseen) else ()
-        return replace(divergence, culprits=culprits, proven=needed and not shared, before=before)
+        return replace(
+            divergence, culprits=culprits, proven=needed and not shared, before=before, is_handled=is_handled
+        )
     return None
+
+
+def _is_handled(waiters: Sequence[Snapshot]) -> bool:
+    """Gloo raises when a peer has gone, and a script may then save its state, finish, or start afresh."""
+    has_died = any(one.ending and one.ending.failed for one in waiters)
+    return not has_died and not all(one.is_held for one in waiters)
 
 
 def _before(track: Track, position: int) -> tuple[Call, ...]:

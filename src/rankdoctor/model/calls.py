@@ -83,6 +83,8 @@ class Divergence:
     proven: bool = True
     before: Mapping[int, tuple[Call, ...]] = field(default_factory=dict)
     """Each rank's last few calls before this one, oldest first."""
+    is_handled: bool = False
+    """Members have left, but a rank that waited for them has got an error and carried on."""
 
     @property
     def calls(self) -> dict[int, Call]:

@@ -94,7 +94,7 @@ class Track:
     inside: Made | None = None
     phase: Literal["", "launching", "waiting", "backward", "failed"] = ""
     shared: bool = False
-    """Several threads use the group, so the order of records may not be the order of calls."""
+    """The order of records may not be that of the calls: several threads use the group, or some calls went unseen."""
     gpu: str = ""
     """The GPU of its first NCCL collective, as NCCL tells GPUs apart."""
     first_stack: Stack = ()
@@ -147,6 +147,12 @@ class Snapshot:
     """Only at the last look."""
     forgotten: tuple[int, int] | None = None
     """The `age` of the latest group whose track has been let go."""
+
+    @property
+    def is_held(self) -> bool:
+        """It is inside a call that has neither returned nor raised."""
+        is_inside = any(track.inside and track.phase != "failed" for track in self.tracks.values())
+        return is_inside and not self.ending and not self.now.runs_python
 
     def may_have_forgotten(self, channel: ChannelId) -> bool:
         """Then having no track does not show that it made no call."""

@@ -53,6 +53,8 @@ class LateRank:
     proof: Quote | None = None
     """What shows, in saved files, that it did not make the call. Without this it has only been silent."""
     awaits: Awaited = ""
+    runs_python: bool = False
+    """Its thread is in no recorded call. The records say otherwise while a signal handler runs inside the guard."""
     cannot_leave: bool = False
     """It stands still in `destroy_process_group`, or after it on a lock with the GIL held."""
 

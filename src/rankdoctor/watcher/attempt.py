@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from rankdoctor.match.waits import PATIENCE_S
 from rankdoctor.model.calls import Call, Crossing
-from rankdoctor.model.ranks import Ending, ShortBackward
+from rankdoctor.model.ranks import ShortBackward
 from rankdoctor.model.snapshot import Caught, ChannelId, Definition, Members, Scene, Snapshot, Track
 from rankdoctor.model.source import Stack
 from rankdoctor.model.text import count_of, name_ranks
@@ -16,7 +16,7 @@ from rankdoctor.model.waits import LateRank
 from rankdoctor.probes.addresses import are_one_machine
 from rankdoctor.watcher import linux
 from rankdoctor.watcher.channel import Channel
-from rankdoctor.watcher.endings import ending_of
+from rankdoctor.watcher.endings import departure_of, ending_of
 from rankdoctor.watcher.member import Member, group_id
 from rankdoctor.watcher.process import Position, Process
 from rankdoctor.watcher.profiles import Profiles
@@ -116,7 +116,9 @@ class Attempt:
                 self._missed += channel.missed
                 for rank in channel.members if len(members) < len(channel.group.members) else ():
                     track = channel.track(rank, (), 0, 0, False)
-                    self.members[rank].last_tracks[identity] = Track(track.count, track.count, posted=track.posted)
+                    self.members[rank].last_tracks[identity] = Track(
+                        track.count, track.count, posted=track.posted, shared=track.shared
+                    )
                 paths += self.channels.pop(identity).paths()
         followed = {identity.id for identity in self.channels}
         for member in self.members.values():
@@ -161,7 +163,7 @@ class Attempt:
         return held
 
     def ended_well(self) -> bool:
-        return all("end" in one.process.events and not one.process.exit_code for one in self.members.values())
+        return all(member.process.ended_well for member in self.members.values())
 
     def nccl_warnings(self) -> dict[int, str]:
         texts = {rank: member.process.nccl_warnings() for rank, member in self.members.items()}
@@ -191,8 +193,8 @@ class Attempt:
             for identity, channel in channels.items()
             if member.rank in channel.members
         }
-        position = process.position(_last_call(tracks.values()))
-        ending = ending_of(process, sites, position.stack, final)
+        position = process.position(last_call := _last_call(tracks.values()))
+        ending = ending_of(process, sites, position.stack, last_call.at_ns if last_call else 0, final)
         if ending:
             ending = replace(
                 ending, inside=next((track.inside.call for track in tracks.values() if track.inside), None)
@@ -210,12 +212,7 @@ class Attempt:
             trusted=not process.words[page.OFF] and not self.ambiguity,
             tracks={**last_tracks, **tracks},
             definitions={group: self._definition(one) for group, one in definitions.items()},
-            destroyed={
-                group: Ending(
-                    "finished", stack=sites.stack(event["site"]), exact=True, step=event["step"], at_ns=event["at"]
-                )
-                for group, event in member.destroyed.items()
-            },
+            destroyed={group: departure_of(event, sites) for group, event in member.destroyed.items()},
             ending=ending,
             caught=tuple(
                 Caught(sites.raised(event, event["at"]), event["handling"], tuple(event["kinds"]))
@@ -258,6 +255,7 @@ class Attempt:
             nccl_pending=bool((process.sample() or {}).get("nccl_pending")),
             restartable=self.is_only_work and (member.transport or {}).get("backend") in ("nccl", "gloo", ""),
             awaits=awaited_by(process, position.stack, self.sites) if stands_still else "",
+            runs_python=process.holds_gil or not (process.sample() or {}).get("in_call", True),
             cannot_leave=stands_still and member.has_left and cannot_leave(process),
         )
 

@@ -159,6 +159,8 @@ class Channel:
         track = self._collectives(member.calls, focus, depth, quiet_s, aborted) if member.calls else Track()
         if member.gpu:
             track = replace(track, gpu=member.gpu[0], first_stack=self._sites.stack(member.gpu[1]))
+        if member.calls and member.calls.words[ring.SHARED] & ring.UNSEEN_TRANSFERS:
+            member.posted, track = None, replace(track, posted=None)
         if member.transfers is None:
             return track
         reader = member.transfers

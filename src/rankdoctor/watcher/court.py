@@ -13,6 +13,8 @@ from rankdoctor.model.snapshot import Scene
 
 _SETTLE_S = 2.0
 _SETTLE_TIE_S = 5.0
+_LEAVING_S = 8.0
+"""Time for a process that has come to its end to exit."""
 _MOST_WAITS_CHECKED = 16
 _LAUNCHER_S = 3.0
 """Time for a launcher to end the job itself after a rank has failed."""
@@ -130,6 +132,8 @@ class Court:
 
 def _time_to_settle(scene: Scene, evidence: Evidence) -> float:
     """A proof waits a moment for the ranks that would show who is out of step."""
+    if _may_yet_raise(scene, evidence):
+        return _LEAVING_S
     awaited: set[int] = set()
     tie = False
     if evidence.divergence and evidence.divergence.calls[min(evidence.divergence.calls)].op not in ("send", "recv"):
@@ -140,6 +144,18 @@ def _time_to_settle(scene: Scene, evidence: Evidence) -> float:
         return _SETTLE_TIE_S if tie else _SETTLE_S
     # A rank that destroys its groups in a `finally` block is about to raise for good.
     return 1.0 if any(state.caught and state.ending for state in evidence.ranks.values()) else 0.0
+
+
+def _may_yet_raise(scene: Scene, evidence: Evidence) -> bool:
+    """Ranks wait on Gloo for one that has left. Once its sockets close they get an error, which they may handle."""
+    divergence = evidence.divergence
+    if divergence and divergence.proven:
+        waiting = (
+            list(divergence.calls) if divergence.aspect == "missing" and divergence.group.backend == "gloo" else []
+        )
+    else:
+        waiting = [wait.rank for wait in evidence.abandoned if wait.group.backend == "gloo"]
+    return bool(waiting) and not any(scene.ranks[rank].ending for rank in waiting)
 
 
 def _is_still_unanswered(earlier: Evidence, scene: Scene) -> bool:

@@ -50,6 +50,8 @@ class Process:
         self.caught: deque[Event] = deque(maxlen=_MOST_CAUGHT)
         self.signals: list[Event] = []
         self.exit_code: int | None = None
+        self.exiting_ns = 0
+        """When it last made a call with a SystemExit in flight, as from a `finally` block."""
         self.dead_ns = 0
         self.state = "R"
         self._sites = sites
@@ -77,6 +79,10 @@ class Process:
     def is_over(self) -> bool:
         """It has ended, or is about to."""
         return not self.is_running or "raised" in self.events
+
+    @property
+    def ended_well(self) -> bool:
+        return "end" in self.events and not (self.events["end"]["error"] or "raised" in self.events or self.exit_code)
 
     def check(self, clock_s: float) -> None:
         """Look at the process. Done before its records are read, so that a dead one's records are known to be whole."""

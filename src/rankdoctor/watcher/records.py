@@ -117,6 +117,8 @@ class Records:
             self._place(process, event["job"], event["rank"], event["size"])
         elif kind == "caught":
             process.caught.append(event)
+        elif kind == "exiting":
+            process.exiting_ns = event["at"]
         elif kind in ("raised", "exit", "end", "off", "left"):
             keeps = kind == "exit" and process.events.get(kind, {}).get("final")
             process.events[kind] = process.events[kind] if keeps else event

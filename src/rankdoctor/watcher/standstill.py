@@ -7,18 +7,18 @@ from rankdoctor.model.waits import Awaited
 from rankdoctor.watcher import linux
 from rankdoctor.watcher.process import Process
 from rankdoctor.watcher.sites import Sites
+from rankdoctor.wire.frames import ENGINE
 
 _READS_THE_GPU = re.compile(
     r"\.(item|tolist|cpu|numpy|synchronize|to|cuda)\(|\b(print|float|int|bool|destroy_process_group)\(|_object(_list)?\("
 )
 _SWITCHES_STREAM = re.compile(r"stream(context)?\(", re.IGNORECASE)
-_ENGINE = "_engine_run_backward"
 
 
 def awaited_by(process: Process, stack: Stack, sites: Sites) -> Awaited:
     """`stack` is where the rank is now."""
     sample = process.sample() or {}
-    if sample.get("innermost") == _ENGINE:
+    if sample.get("innermost") == ENGINE:
         # No Python code of the backward is running. It could still be in a kernel, or be waiting for a GPU.
         threads = linux.threads(process.pid)
         is_idle = all(state == "S" and not name.startswith("pt_autograd") for name, state in threads)

@@ -11,6 +11,7 @@ import psutil
 
 from rankdoctor.watcher import linux
 from rankdoctor.watcher.process import Process
+from rankdoctor.wire import names
 
 _SAMPLE_NS = 8 * 10**8
 _HANDLER_START_S = 2.0
@@ -59,13 +60,14 @@ class Stopper:
                 elif target.told and (waited_s >= self._grace_s or _cannot_react(process, target, waited_s)):
                     target.handle.kill()
 
-    def sweep(self, rank_pids: Collection[int]) -> None:
+    def sweep(self, rank_pids: Collection[int], rank_commands: Collection[tuple[str, ...]]) -> None:
         """After a failed job: end what its ranks left running, but not a daemon that has made a session of its own."""
-        sessions = {os.getsid(0), *rank_pids}
         leftovers = {process for process in self._descendants if process.is_running()}
         for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(OSError):
-                if process.pid in rank_pids or os.getsid(process.pid) in sessions:
+            with contextlib.suppress(OSError, psutil.Error):
+                session = os.getsid(process.pid)
+                is_beside_us = session == os.getsid(0) and _is_a_ranks(process, rank_commands)
+                if process.pid in rank_pids or session in rank_pids or is_beside_us:
                     leftovers.add(process)
         # torch's and multiprocessing's helpers remove their shared memory and exit once the ranks are gone.
         _, alive = psutil.wait_procs(leftovers, _OWN_EXIT_S)
@@ -81,6 +83,13 @@ class Stopper:
         for path in self._shared_memory:
             with contextlib.suppress(OSError):
                 os.unlink(path)
+
+
+def _is_a_ranks(process: psutil.Process, rank_commands: Collection[tuple[str, ...]]) -> bool:
+    """A program that a rank starts inherits the rank's mark, and a fork of a rank shows the rank's command."""
+    words = tuple(process.cmdline()[1:])
+    is_fork = any(command and words[: len(command)] == command for command in rank_commands)
+    return is_fork or names.OWNER_ENV in process.environ()
 
 
 def kill_if_stopped_and_told(process: Process) -> None:

@@ -80,7 +80,7 @@ class Verdict:
             report = replace(report, gaps=(f"the command ended with code {exit_code}, but no rank was seen to fail",))
         report = replace(report, gaps=(*report.gaps, *self._caveats))
         self.speaker.write(report)
-        if report.status != "ok" or any(finding.severity != "note" for finding in report.findings):
+        if (report.status != "ok" and saw_ranks) or any(finding.severity != "note" for finding in report.findings):
             self.speaker.show(report)
         elif not saw_ranks:
             self.speaker.say(_NO_RANK)

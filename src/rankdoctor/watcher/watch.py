@@ -92,8 +92,9 @@ class Watch:
         if exit_code and not self._cases and not self._verdict.has_error:
             found = outcome_of(self._add_output(Evidence()))
             self._verdict.end_before_ranks(found)
-        if exit_code or any(case.stopped for case in self._cases):
-            self._stopper.sweep(self._rank_pids)
+        if any(case.stopped or (exit_code and not case.attempt.ended_well()) for case in self._cases):
+            commands = {process.command for case in self._cases for process in case.processes.values()}
+            self._stopper.sweep(self._rank_pids, commands)
         if not self._rank_pids:
             self._verdict.note_caveat(self.records.false_start)
         return self._verdict.finish(exit_code, saw_ranks=bool(self._rank_pids))

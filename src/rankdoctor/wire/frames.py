@@ -8,6 +8,9 @@ from typing import Any
 RawFrame = tuple[str, int, str]
 """File, line and function."""
 
+ENGINE = "_engine_run_backward"
+"""The last Python function on the way into a backward pass."""
+
 _MOST_FRAMES = 12
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "guard") + os.sep

@@ -24,7 +24,10 @@ SPAN_ELEMENTS = 5
 SPAN_STEP = 6
 SPAN_DUE = 7  # 1 if the span is expected to hold a call
 SPAN_AT = 8  # 0 when no span is open
-SHARED = 9  # 1 once a thread other than the rank's own has used the group: the order of records proves nothing
+SHARED = 9  # not 0 once the order of records proves nothing; the reasons below are its bits
+
+OTHER_THREADS = 1  # a thread other than the rank's own has used the group
+UNSEEN_TRANSFERS = 2  # there may have been sends or receives that have no record
 
 LAUNCHING, WAITING, FAILED = 1, 2, 3
 
