@@ -1,7 +1,8 @@
-"""Jobs that get past a lost peer or a SystemExit by themselves. They use Gloo, which raises when a peer has gone."""
+"""Jobs that get past a lost peer or a SystemExit by themselves. Most use Gloo, which raises when a peer has gone."""
 
 import argparse
 import contextlib
+import os
 import signal
 import sys
 import time
@@ -37,10 +38,10 @@ def saves_when_preempted(rank, size, address):
     dist.all_reduce(torch.ones(1))
 
 
-def _rounds(rank, size, address):
+def _rounds(rank, size, address, backend="gloo"):
     store = dist.TCPStore("127.0.0.1", int(address.rpartition(":")[2]), size, rank == 0)
     for number in range(2):
-        dist.init_process_group("gloo", store=dist.PrefixStore(str(number), store), rank=rank, world_size=size)
+        dist.init_process_group(backend, store=dist.PrefixStore(str(number), store), rank=rank, world_size=size)
         yield number
     store.add("done", 1)
     while rank == 0 and store.add("done", 0) < size:
@@ -62,6 +63,24 @@ def starts_afresh(rank, size, address):
         dist.destroy_process_group()
     if rank == 0:
         say(value.item())
+
+
+@joining_by_itself
+def aborts_and_starts_afresh(rank, size, address):
+    """On NCCL, where rank 0's stream waits for a call that rank 1 never makes."""
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    for number in _rounds(rank, size, address, "nccl"):
+        dist.all_reduce(value := torch.ones(1, device="cuda"))
+        total = value.item()
+        if number:
+            dist.destroy_process_group()
+            continue
+        if rank == 0:
+            dist.all_reduce(value)
+        time.sleep(1 if rank else 4)
+        dist.distributed_c10d._abort_process_group()
+    if rank == 0:
+        say(total)
 
 
 @joining_by_itself
@@ -112,3 +131,31 @@ def finishes_without_its_peers(rank, size):
             dist.barrier()
         time.sleep(2)
         return 1
+
+
+def _carries_on_without_rank_2(rank):
+    KEPT_GROUPS.append(pair := dist.new_group([0, 1]))
+    dist.barrier()
+    if rank == 2:
+        sys.exit(0)
+    if rank == 0:
+        with contextlib.suppress(RuntimeError):
+            dist.broadcast(torch.ones(1), 2)
+    dist.barrier(pair)
+    return pair
+
+
+def waits_long_after_losing_a_helper(rank, size):
+    pair = _carries_on_without_rank_2(rank)
+    time.sleep(9 * rank)
+    dist.barrier(pair)
+    return 1
+
+
+def raises_after_losing_a_helper(rank, size):
+    _carries_on_without_rank_2(rank)
+    return {1: None}[rank]
+
+
+def deadlocks_after_losing_a_helper(rank, size):
+    dist.recv(torch.ones(1), 1 - rank, _carries_on_without_rank_2(rank))

@@ -31,6 +31,7 @@ ON_GLOO = {
     "recoveries.catches_each_trials_exit": 2,
     "recoveries.saves_on_its_way_out": 2,
     "recoveries.falls_back_to_defaults": 2,
+    "recoveries.waits_long_after_losing_a_helper": 3,
     "unusual.empty_payload": 2,
     "unusual.sends_that_python_does_not_see": 2,
     "unusual.retries_a_send_that_was_turned_down": 2,
@@ -38,7 +39,8 @@ ON_GLOO = {
     "unusual.a_request_breaks_the_cycle": 3,
     "unusual.keeps_builtins_in_a_class": 1,
 }
-JOBS = {f"healthy.{name}": size for name, size in SCENARIOS.items()} | ({} if ON_GPU else ON_GLOO)
+ON_NCCL = {"recoveries.aborts_and_starts_afresh": 2}
+JOBS = {f"healthy.{name}": size for name, size in SCENARIOS.items()} | (ON_NCCL if ON_GPU else ON_GLOO)
 
 
 @pytest.mark.parametrize(("name", "size"), JOBS.items())

@@ -60,6 +60,8 @@ FAULTS = [
     ("endings.exits_hard", 3, "rank-exited", [2], ["os._exit(0)"], "Leave together"),
     ("endings.exits_with_a_code", 3, "rank-exited", [1], ["sys.exit(7)"], "code 7"),
     ("endings.returns_early", 3, "rank-exited", [2], ["destroy_process_group"], "all_reduce"),
+    ("recoveries.raises_after_losing_a_helper", 3, "rank-exception", [0], ["{1: None}"], "KeyError"),
+    ("recoveries.deadlocks_after_losing_a_helper", 3, MISMATCH, [], ["dist.recv("], "wait for each other"),
     ("endings.sender_leaves", 2, "rank-exited", [1], [], "recv from rank 1"),
 ]
 GLOO_ONLY = {"mismatches.message_too_large"}
@@ -69,7 +71,7 @@ GLOO_ONLY = {"mismatches.message_too_large"}
     ("scenario", "size", "cause", "ranks", "lines", "words"), FAULTS, ids=[f"{case[0]}-{case[1]}" for case in FAULTS]
 )
 def test_fault_is_named(start, scenario, size, cause, ranks, lines, words):
-    if ON_GPU and scenario in GLOO_ONLY:
+    if ON_GPU and (scenario in GLOO_ONLY or scenario.startswith("recoveries.")):
         pytest.skip("NCCL does not always fail on this")
     job = start(watched(scenario, size))
     assert job.wait() != 0

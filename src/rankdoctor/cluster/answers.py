@@ -91,6 +91,7 @@ class _RankRow(Struct, array_like=True, gc=False):
     sees_handlers: bool = False
     habits: _HabitsRow | None = None
     forgotten: tuple[int, int] | None = None
+    released_ns: int = 0
 
 
 class Answer(Struct):
@@ -170,6 +171,7 @@ class _Packer:
             snapshot.sees_handlers,
             self.habits(snapshot.habits) if snapshot.habits else None,
             snapshot.forgotten,
+            snapshot.released_ns,
         )
 
 
@@ -260,6 +262,7 @@ class Unpacker:
             row.sees_handlers,
             self._habits(row.habits) if row.habits else None,
             row.forgotten,
+            row.released_ns and row.released_ns + self._shift_ns,
         )
 
 

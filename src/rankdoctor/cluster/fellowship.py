@@ -151,12 +151,10 @@ class Fellowship:
         if self._closing_s is None:
             return False
         waited_s, node, leader = self.node.clock_s - self._closing_s, self.node, self._leader
-        outcome = node.outcome or Outcome()
+        never_starts = node.view is None and node.outcome is not None and node.outcome.is_miswired
         if leader is None:
-            return node.has_final_outcome or waited_s > self._patience_s() or (outcome.stop and node.view is None)
-        leader.must_conclude = waited_s > self._patience_s() - _LAST_ROUNDS_S / 2 or (
-            outcome.stop and node.view is None
-        )
+            return node.has_final_outcome or waited_s > self._patience_s() or never_starts
+        leader.must_conclude = waited_s > self._patience_s() - _LAST_ROUNDS_S / 2 or never_starts
         return node.has_final_outcome and leader.is_heard
 
 

@@ -9,7 +9,7 @@ from rankdoctor.cluster.hearing import Hearing
 from rankdoctor.cluster.inquiry import Inquiry
 from rankdoctor.cluster.messages import Ask, Board, Digest, decode, encode
 from rankdoctor.cluster.node import Node, Step, results
-from rankdoctor.cluster.outcomes import wiring_outcome, with_losses
+from rankdoctor.cluster.outcomes import signalled_outcome, wiring_outcome, with_losses
 from rankdoctor.match.pace import straggler_by_samples
 from rankdoctor.match.tracks import without_forgotten
 from rankdoctor.model.evidence import Evidence
@@ -19,7 +19,7 @@ from rankdoctor.model.text import name_ranks
 from rankdoctor.model.wiring import LostNode, Wiring
 from rankdoctor.readers.memory import no_collection
 from rankdoctor.watcher.court import Limits
-from rankdoctor.watcher.outcome import Outcome, concluded, ongoing, outcome_of, with_straggler
+from rankdoctor.watcher.outcome import Outcome, concluded, ongoing, with_straggler
 
 _NODES_PER_SECOND = 4096
 """The period grows with the job, so that the store sees at most this many digests a second."""
@@ -209,17 +209,16 @@ class Leader:
                 court.rule(scene, evidence, clock_s)
                 self._ruling = with_losses(ongoing(court, self._add_output), scene, lost, self._limits)
             return
-        self._has_concluded = True
+        self._has_concluded, was_stopping = True, self._ruling.stop
         if self._at_signal is None:
             court.conclude(scene, evidence, clock_s)
-            exit_code = next(filter(None, codes), None if self._ruling.stop else 0)
+            exit_code = next(filter(None, codes), None if was_stopping else 0)
             outcome = concluded(court, exit_code, self._add_output)
             if exit_code == 0 and not outcome.findings:
                 outcome = with_straggler(outcome, court, straggler_by_samples(scene))
             self._ruling = with_losses(outcome, scene, lost * bool(exit_code), self._limits)
-        # Once this node has gone, nothing could tell the others to stop.
         failed = has_error(self._ruling.findings)
-        self._ruling = replace(self._ruling, stop=failed)
+        self._ruling = replace(self._ruling, stop=failed and (was_stopping or court.ruling.stop), is_lost=failed)
 
     def _gather(self, hearing: Hearing, packed: dict[str, bytes]) -> tuple[Scene, tuple[str, ...]]:
         ranks: dict[int, Snapshot] = {}
@@ -244,7 +243,9 @@ class Leader:
     def _combined(self) -> Outcome:
         ruling = self._inquiry.applied(self._ruling) if self._inquiry else self._ruling
         if self._at_signal and any(digest.signal and digest.exit_code for digest in self._taking_part()):
-            ruling = outcome_of(self._at_signal, stop=True)
+            signalled = [digest for digest in self._taking_part() if digest.signal]
+            hosts = {digest.layout.host for digest in signalled if digest.layout}
+            ruling = signalled_outcome(self._at_signal, hosts, len(signalled) == len(self._taking_part()))
         layouts = [
             peer.digest.layout
             for peer in self._peers.values()
@@ -257,6 +258,5 @@ class Leader:
         if not self._wiring.findings:
             return ruling
         findings = (*ruling.findings, *self._wiring.findings)
-        return replace(
-            ruling, findings=findings, wait=ruling.wait or self._wiring.wait, stop=ruling.stop or self._wiring.stop
-        )
+        wait, stop = ruling.wait or self._wiring.wait, ruling.stop or self._wiring.stop
+        return replace(ruling, findings=findings, wait=wait, stop=stop, is_miswired=self._wiring.is_miswired)

@@ -21,6 +21,7 @@ def alongside(arguments: Any) -> Iterator[None]:
         if folder and (layout := layout_fields(arguments)):
             stores = _keep_stores()
             _fork_proxy(folder, layout)
+            exit_barrier.mark_arrival(names.exit_barrier_path(folder))
             if layout["node_rank"] is not None:
                 exit_barrier.count_as_node_0_does()
     failed = True

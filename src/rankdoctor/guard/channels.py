@@ -125,8 +125,8 @@ class Channel:
         calls.words[ring.SHARED] |= ring.OTHER_THREADS
         return 0
 
-    def lose_sight_of_transfers(self) -> None:
-        self.open_calls().words[ring.SHARED] |= ring.UNSEEN_TRANSFERS
+    def lose_track(self) -> None:
+        self.open_calls().words[ring.SHARED] |= ring.UNKNOWN_FATES
 
     def take_back_transfer(self, position: int) -> None:
         """torch has turned down the latest send or receive, so the next one takes its place in their order."""
@@ -175,7 +175,7 @@ class Channel:
             self.busy = True
             calls, (signature, site), now = self.calls or self.open_calls(), self._span, monotonic_ns()
             if not signature and not self.stream:  # Gloo counts sends and receives too, which only some ranks make
-                self.lose_sight_of_transfers()
+                self.lose_track()
             lane = 0 if not self.stream else self.stream() + FIRST_STREAM if waited else ring.MIXED_LANE
             # They were issued some time after the span began; the earliest such time claims no order that is false.
             issued = calls.words[ring.SPAN_AT] or now

@@ -61,7 +61,7 @@ def install() -> None:
 def _unrecorded(original: Function) -> Function:
     def give_up_on(name: Any) -> None:
         for channel in groups[name].channels if type(name) is str and name in groups else ():
-            channel.lose_sight_of_transfers()
+            channel.lose_track()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         recorder.safely(give_up_on, kwargs.get("group_name", args[-1] if args else None))

@@ -70,8 +70,9 @@ def install(c10d: Any) -> None:
     _c10d = c10d
     replace(c10d, "init_process_group", lambda original: _around(original, _enter_init, _leave_init))
     replace(c10d, "_new_process_group_helper", lambda original: _around(original, _enter_new, _leave_new))
-    for name in ("destroy_process_group", "_abort_process_group"):
-        replace(c10d, name, lambda original: _around(original, _enter_destroy, None))
+    replace(c10d, "destroy_process_group", lambda original: _around(original, _enter_destroy, None))
+    enter_abort = functools.partial(_enter_destroy, aborts=True)
+    replace(c10d, "_abort_process_group", lambda original: _around(original, enter_abort, None))
     pulse.on_beat.append(_beat)
     pulse.nccl_pending.append(lambda: bool(groups) and transport.awaits_first_completion())
     endings.before_end.append(_catch_up_all)
@@ -229,7 +230,7 @@ def _follow(process_group: Any, identity: dict[str, Any]) -> Group:
     return group
 
 
-def _enter_destroy(arguments: dict[str, Any]) -> None:
+def _enter_destroy(arguments: dict[str, Any], aborts: bool = False) -> None:
     given = arguments.get("group")
     everything = given is None or given is _c10d.GroupMember.WORLD
     leaving = {id(group): group for group in groups.values() if everything or group.process_group is given}
@@ -246,6 +247,8 @@ def _enter_destroy(arguments: dict[str, Any]) -> None:
         quick_channels.pop(group.process_group, None)
         for channel in group.channels:
             channel.catch_up()
+            if aborts or get_ident() != recorder.home_thread:  # as a restart within the process does, on every rank
+                channel.lose_track()
             channel.close()
     identity = next(iter(leaving.values())).identity
     step = recorder.step_bits >> 32

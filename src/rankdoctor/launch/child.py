@@ -38,7 +38,7 @@ class Child:
         except OSError as error:
             raise BadInput(f"cannot start {command[0]}: {error.strerror}") from error
         self.pid = self._process.pid
-        self._witness = Witness()
+        self._witness = Witness(_PASSED_ON)
         self.is_our_launcher = any("rankdoctor.launch.torch_launcher" in word for word in command[:3])
 
     def next_signal(self, timeout_s: float) -> tuple[int, bool] | None:
@@ -54,7 +54,9 @@ class Child:
     def pass_on(self, number: int, from_terminal: bool) -> None:
         """Send the command a signal that we have had, unless it has had that too."""
         to_everyone = self._witness.has_had(number) and self._shares_our_group()
-        if not (from_terminal or to_everyone):
+        if to_everyone:
+            signal.sigtimedwait({number}, 0)  # `timeout` signals us, and then our group
+        elif not from_terminal:
             self.send(number)
 
     def _shares_our_group(self) -> bool:

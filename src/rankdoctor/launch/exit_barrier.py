@@ -1,17 +1,31 @@
-"""Makes torchrun's agents wait at the end for as many nodes as the job has.
-
-With a static rendezvous the job is as large as node 0's --nnodes, but each agent counts to its own at the exit barrier.
-One that was given more waits there for five minutes after the job is done, and one that was given fewer may release
-node 0, and with it the store, while other nodes still work.
-"""
+"""torchrun's exit barrier, at which an agent whose ranks have ended well waits up to five minutes for the others."""
 
 import contextlib
+import os
 from typing import Any
 
 _NODES = "rankdoctor/nodes"
 
 
+def mark_arrival(path: str) -> None:
+    from torch.distributed.elastic.agent.server.api import SimpleElasticAgent
+
+    exit_barrier = SimpleElasticAgent._exit_barrier
+
+    def mark_and_wait(agent: Any) -> Any:
+        with contextlib.suppress(OSError):
+            os.mkdir(path)
+        return exit_barrier(agent)
+
+    SimpleElasticAgent._exit_barrier = mark_and_wait
+
+
 def count_as_node_0_does() -> None:
+    """With a static rendezvous the job is as large as node 0's --nnodes, but each agent counts to its own.
+
+    One that was given more waits in vain, and one that was given fewer may release node 0, and with it the store, while
+    other nodes still work.
+    """
     from torch.distributed.elastic.agent.server.api import SimpleElasticAgent
 
     assign_ranks, exit_barrier = SimpleElasticAgent._assign_worker_ranks, SimpleElasticAgent._exit_barrier

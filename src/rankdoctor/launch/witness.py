@@ -7,6 +7,7 @@ the order to quit without saving.
 import contextlib
 import subprocess
 import time
+from collections.abc import Collection
 
 from rankdoctor.watcher import linux
 
@@ -17,16 +18,21 @@ _SPREAD_S = 0.05
 class Witness:
     """An idle process beside the command. It inherits our blocked signals, so those that it is sent stay pending."""
 
-    def __init__(self) -> None:
+    def __init__(self, numbers: Collection[int]) -> None:
+        self._numbers = numbers
+        self._had: set[int] = set()
         self._process = _start()
 
     def has_had(self, number: int) -> bool:
         time.sleep(_SPREAD_S)
-        if self._process is None or not linux.has_signal(self._process.pid, "ShdPnd", number):
-            return False
-        self.end()
-        self._process = _start()
-        return True
+        if self._process and linux.has_signal(self._process.pid, "ShdPnd", number):
+            # Only a new process can show the same signal again.
+            self._had |= {one for one in self._numbers if linux.has_signal(self._process.pid, "ShdPnd", one)}
+            self.end()
+            self._process = _start()
+        has_had = number in self._had
+        self._had.discard(number)
+        return has_had
 
     def end(self) -> None:
         if self._process:

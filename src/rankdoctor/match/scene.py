@@ -9,7 +9,7 @@ from rankdoctor.match.groups import find_conflict
 from rankdoctor.match.tracks import began_ns, find_divergence, find_shared_gpu
 from rankdoctor.match.transport import with_transport
 from rankdoctor.match.waits import current_waits, cycle_in, proven_cycle
-from rankdoctor.model.calls import Crossing, Divergence
+from rankdoctor.model.calls import Crossing, Divergence, Group
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.ranks import Ending, RankState
 from rankdoctor.model.snapshot import ChannelId, Scene, Snapshot
@@ -42,9 +42,9 @@ def weigh(scene: Scene, stall_after_s: float, crossings: tuple[Crossing, ...] = 
             cycle, stall = _lasting_waits(scene, waits, stall_after_s)
             stall = None if cycle else with_transport(stall, scene, stall_after_s)
             stall = stall if waits else stall or _stuck_at_the_end(scene, stall_after_s)
-    is_troubled = stall or cycle or any(end.failed for end in endings.values())
-    if divergence and not (divergence.proven or is_troubled or _was_not_overcome(scene, divergence, stall_after_s)):
-        divergence = None
+    if divergence and not divergence.proven and not any(end.failed for end in endings.values()):
+        has_effect = _was_not_overcome(scene, divergence, stall_after_s) if divergence.is_handled else stall or cycle
+        divergence = divergence if has_effect else None
     if divergence:
         stall = cycle = None
     states = _states(scene, endings, divergence)
@@ -87,7 +87,7 @@ def _marked(snapshot: Snapshot, wait: Wait | None) -> Ending:
     # NCCL's watchdog aborts the ranks that wait.
     on_nccl = wait is not None and wait.needs and wait.group.backend == "nccl"
     timed_out = wait and on_nccl and ending.code == signal.SIGABRT and _waited_s(snapshot, wait) >= _SHORTEST_TIMEOUT_S
-    failed_call = any(track.phase == "failed" for track in snapshot.tracks.values())
+    failed_call = any(map(snapshot.has_failed_on, snapshot.tracks))
     # An error that a call raised counts only while the rank has not got past it.
     latest_ns = max((made.call.at_ns for track in snapshot.tracks.values() for made in track.calls.values()), default=0)
     recent = [one.error for one in snapshot.caught[-1:] if failed_call or one.error.at_ns >= latest_ns]
@@ -111,14 +111,15 @@ def _unless_preceded(scene: Scene, divergence: Divergence | None, origins: Mappi
 
 def _was_not_overcome(scene: Scene, divergence: Divergence, after_s: float) -> bool:
     """After an error that was handled, some ranks still wait, or all have run off the end of the script."""
-    if not divergence.is_handled:
-        return False
     waiters = [scene.ranks[rank] for rank in divergence.calls]
-    called_ns = min(call.at_ns for call in divergence.calls.values())
-    if any(one.call.at_ns > called_ns for waiter in waiters for one in waiter.definitions.values()):
-        return False
+    channel = _latest_channel(scene, waiters[0], divergence.group)
     has_finished = all(one.ending and one.ending.kind == "finished" for one in waiters)
-    return has_finished or any(one.is_held and one.quiet_s >= after_s for one in waiters)
+    return has_finished or any(one.is_held_on(channel) and one.quiet_s >= after_s for one in waiters)
+
+
+def _latest_channel(scene: Scene, snapshot: Snapshot, group: Group) -> ChannelId:
+    """A group that is destroyed and made again keeps its name, and only the latest can be in use."""
+    return [channel for channel in snapshot.tracks if channel.group(scene.size) == group][-1]
 
 
 def _refused_cycle(origins: Mapping[int, Ending], waits: Mapping[int, Wait]) -> Cycle | None:
@@ -133,8 +134,7 @@ def _refused_cycle(origins: Mapping[int, Ending], waits: Mapping[int, Wait]) -> 
 def _departures(scene: Scene, divergence: Divergence) -> dict[int, Ending | None]:
     if not divergence.left:
         return {}
-    tracks = scene.ranks[min(divergence.calls)].tracks
-    group = [channel.id for channel in tracks if channel.group(scene.size) == divergence.group][-1]
+    group = _latest_channel(scene, scene.ranks[min(divergence.calls)], divergence.group).id
     return {rank: scene.ranks[rank].departure(group) for rank in divergence.left}
 
 
@@ -147,12 +147,11 @@ def _abandoned(scene: Scene, waits: Mapping[int, Wait]) -> tuple[Wait, ...]:
             gone = [peer for peer in wait.needs if _finished(scene, peer) and scene.fixed_roster]
             sure = snapshot.quiet_s >= _STILL_S
         else:
-            # A group that is destroyed and made again keeps its name, and only the latest can be in use.
-            latest = [channel.id for channel in snapshot.tracks if channel.group(scene.size) == wait.group][-1:]
-            gone = [peer for peer in wait.needs for group in latest if scene.has_left(peer, group)]
+            channel = _latest_channel(scene, snapshot, wait.group)
+            gone = [peer for peer in wait.needs if scene.has_left(peer, channel.id)]
             # NCCL can buffer a send that nobody receives, and a receive from anyone needs only one sender.
             sure = wait.call.op == "recv" or (wait.call.op == "send" and wait.group.backend == "gloo")
-            is_handled = wait.group.backend == "gloo" and not snapshot.ending and not snapshot.is_held
+            is_handled = wait.group.backend == "gloo" and not snapshot.ending and not snapshot.is_held_on(channel)
             sure = sure and len(gone) == len(wait.needs) and not is_handled
         if gone and sure and (snapshot.ending is None or snapshot.ending.failed):
             found.append(replace(wait, needs=tuple(gone)))

@@ -1,11 +1,11 @@
 """Finds the earliest point at which the live ranks' calls disagree."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from rankdoctor.match.collectives import compare
 from rankdoctor.model.calls import Call, Divergence
-from rankdoctor.model.snapshot import ChannelId, Made, Route, Scene, Snapshot, Track
+from rankdoctor.model.snapshot import ChannelId, Made, Route, Scene, Track
 from rankdoctor.model.source import Stack
 from rankdoctor.model.wiring import SharedGpu
 
@@ -78,11 +78,18 @@ def _in_collectives(scene: Scene, channel: ChannelId, tracks: dict[int, Track]) 
         if divergence is None:
             continue
         # A call that nobody waits for may be meant to stay unanswered.
-        waiters = [
-            scene.ranks[rank] for rank, one in made.items() if one.waited_ns or tracks[rank].inside or one.call.via
-        ]
-        is_handled = divergence.aspect == "missing" and channel.backend == "gloo" and _is_handled(waiters)
-        needed = divergence.aspect != "missing" or (bool(waiters) and not is_handled)
+        awaited = {rank: one for rank, one in made.items() if one.waited_ns or tracks[rank].inside or one.call.via}
+        is_handled = False
+        if divergence.aspect == "missing" and channel.backend == "gloo" and awaited:
+            # Gloo raises when a peer has gone, and a script may then save its state, finish, or start afresh.
+            behind = [
+                scene.ranks[rank] for rank, one in awaited.items() if not scene.ranks[rank].has_got_past(channel, one)
+            ]
+            if not behind:
+                return None
+            is_held = len(behind) == len(awaited) and all(one.is_held_on(channel) for one in behind)
+            is_handled = not is_held and not any(one.ending and one.ending.failed for one in behind)
+        needed = divergence.aspect != "missing" or (bool(awaited) and not is_handled)
         shared = any(track.shared for track in tracks.values())
         before = {rank: _before(tracks[rank], position) for rank in made}
         # The ranks that have yet to arrive must not be able to turn the vote round.
@@ -92,12 +99,6 @@ def _in_collectives(scene: Scene, channel: ChannelId, tracks: dict[int, Track]) 
             divergence, culprits=culprits, proven=needed and not shared, before=before, is_handled=is_handled
         )
     return None
-
-
-def _is_handled(waiters: Sequence[Snapshot]) -> bool:
-    """Gloo raises when a peer has gone, and a script may then save its state, finish, or start afresh."""
-    has_died = any(one.ending and one.ending.failed for one in waiters)
-    return not has_died and not all(one.is_held for one in waiters)
 
 
 def _before(track: Track, position: int) -> tuple[Call, ...]:

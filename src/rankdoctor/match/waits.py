@@ -71,7 +71,7 @@ def _entered(snapshot: Snapshot) -> Iterator[_Node]:
         if definition.state == "inside" or (definition.state == "failed" and snapshot.ending):
             yield _Node(snapshot.rank, ChannelId(group, definition.members, ""), Made(0, definition.call))
     for channel, track in snapshot.tracks.items():
-        if track.inside and (track.phase != "failed" or snapshot.ending):
+        if track.inside and (track.phase != "failed" or (snapshot.ending and snapshot.has_failed_on(channel))):
             yield _Node(snapshot.rank, channel, track.inside)
 
 

@@ -147,12 +147,29 @@ class Snapshot:
     """Only at the last look."""
     forgotten: tuple[int, int] | None = None
     """The `age` of the latest group whose track has been let go."""
+    released_ns: int = 0
+    """When it made its last call on any group whose records have been let go."""
 
-    @property
-    def is_held(self) -> bool:
+    def is_held_on(self, channel: ChannelId) -> bool:
         """It is inside a call that has neither returned nor raised."""
-        is_inside = any(track.inside and track.phase != "failed" for track in self.tracks.values())
-        return is_inside and not self.ending and not self.now.runs_python
+        track = self.tracks.get(channel, Track())
+        return bool(track.inside) and track.phase != "failed" and not self.ending and not self.now.runs_python
+
+    def has_got_past(self, channel: ChannelId, made: Made) -> bool:
+        """It has since made a call that does not need the same ranks, and has not died on that line all the same."""
+        error = self.ending.error if self.ending else None
+        if error and error.stack[:1] == made.call.stack[:1]:
+            return False
+        later = [one.call for one in self.definitions.values()]
+        for other, track in self.tracks.items():
+            collectives = () if other == channel and not made.route else track.calls.values()
+            later += [one.call for one in (*collectives, *track.transfers)]
+        return max([self.released_ns, *(call.at_ns for call in later)]) > max(made.call.at_ns, made.waited_ns)
+
+    def has_failed_on(self, channel: ChannelId) -> bool:
+        """Its latest call there has raised, and it has not carried on."""
+        track = self.tracks[channel]
+        return track.phase == "failed" and track.inside is not None and not self.has_got_past(channel, track.inside)
 
     def may_have_forgotten(self, channel: ChannelId) -> bool:
         """Then having no track does not show that it made no call."""

@@ -119,6 +119,8 @@ class Attempt:
                     self.members[rank].last_tracks[identity] = Track(
                         track.count, track.count, posted=track.posted, shared=track.shared
                     )
+                for member in members:
+                    member.released_ns = max(member.released_ns, channel.last_call_ns(member.rank))
                 paths += self.channels.pop(identity).paths()
         followed = {identity.id for identity in self.channels}
         for member in self.members.values():
@@ -194,7 +196,9 @@ class Attempt:
             if member.rank in channel.members
         }
         position = process.position(last_call := _last_call(tracks.values()))
-        ending = ending_of(process, sites, position.stack, last_call.at_ns if last_call else 0, final)
+        ending = ending_of(
+            process, sites, position.stack, max(member.released_ns, last_call.at_ns if last_call else 0), final
+        )
         if ending:
             ending = replace(
                 ending, inside=next((track.inside.call for track in tracks.values() if track.inside), None)
@@ -225,6 +229,7 @@ class Attempt:
             sees_handlers=process.sees_handlers,
             habits=self.profiles.habits(member.rank) if final else None,
             forgotten=member.forgotten,
+            released_ns=member.released_ns,
         )
 
     def _definition(self, event: Event) -> Definition:

@@ -57,6 +57,9 @@ class Channel:
     def count(self, rank: int) -> int:
         return sum(reader.count for reader in self._readers(rank))
 
+    def last_call_ns(self, rank: int) -> int:
+        return max((last.at_ns for reader in self._readers(rank) if (last := reader.record(reader.count))), default=0)
+
     def holds(self, rank: int) -> bool:
         return any(reader.words[ring.STATE] or reader.words[ring.SPAN_AT] for reader in self._readers(rank))
 
@@ -159,7 +162,7 @@ class Channel:
         track = self._collectives(member.calls, focus, depth, quiet_s, aborted) if member.calls else Track()
         if member.gpu:
             track = replace(track, gpu=member.gpu[0], first_stack=self._sites.stack(member.gpu[1]))
-        if member.calls and member.calls.words[ring.SHARED] & ring.UNSEEN_TRANSFERS:
+        if member.calls and member.calls.words[ring.SHARED] & ring.UNKNOWN_FATES:
             member.posted, track = None, replace(track, posted=None)
         if member.transfers is None:
             return track

@@ -56,7 +56,7 @@ def is_sleeping(pid: int) -> bool:
     function = _kernel_function(pid)
     if "select" in function or "poll" in function:  # Python 3.10 sleeps in a `select` on no files
         with contextlib.suppress(OSError), open(f"/proc/{pid}/syscall") as file:
-            return file.read().split()[1:3] == ["0x0", "0x0"]
+            return file.read().split()[1:5] == ["0x0"] * 4
     return "nanosleep" in function
 
 

@@ -26,6 +26,7 @@ class Member:
         self.last_tracks: dict[ChannelId, Track] = {}
         """Its final counts on destroyed groups, whose members on other nodes may still hold their records."""
         self.forgotten: tuple[int, int] | None = None
+        self.released_ns = 0
         self.departures = 0
         """How often it has destroyed a group."""
         self.short: Event | None = None

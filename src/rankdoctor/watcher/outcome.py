@@ -31,6 +31,10 @@ class Outcome:
     transport: Doubt = ""
     connecting: bool = False
     """The wait is for connections to be made, not for data to pass over them."""
+    is_lost: bool = False
+    """A node has failed or been ended, so the job cannot finish. That is no reason to stop ranks that still work."""
+    is_miswired: bool = False
+    """The nodes' flags keep the job from starting."""
 
 
 def outcome_of(evidence: Evidence, stop: bool = False) -> Outcome:

@@ -43,7 +43,7 @@ class Verdict:
         for finding in outcome.findings if announce else ():
             key = outcome.wait or (finding.cause, finding.severity, finding.locations[:1])
             # A failure is shown at the end, after the launcher's own messages.
-            if (finding.severity == "warning" or outcome.stop) and self.speaker.is_new(key):
+            if (finding.severity == "warning" or outcome.stop or outcome.is_lost) and self.speaker.is_new(key):
                 self.speaker.show(finding)
         for gap in outcome.gaps if announce else ():
             if "switched itself off" in gap and self.speaker.is_new("off"):

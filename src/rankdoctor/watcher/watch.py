@@ -150,16 +150,21 @@ class Watch:
         fellowship.tick(self._clock_s, attempt, self._signal)
         outcome = fellowship.outcome
         if outcome and attempt is None:
-            self._verdict.update(None, outcome, announce=not outcome.stop)
-        # Only then can the launcher be waiting for something that will never come, with no rank to stop instead.
-        idle = attempt is None or (not attempt.alive and attempt.ended_well())
-        if outcome and outcome.stop and idle and self._options.on_fault == "stop" and self._child.is_our_launcher:
+            self._verdict.update(None, outcome, announce=not (outcome.stop or outcome.is_lost))
+        may_end = self._options.on_fault == "stop" and self._child.is_our_launcher
+        if outcome and may_end and self._waits_in_vain(outcome, attempt):
             self._ends_launcher = True
             fellowship.close(1)
         if self._ends_launcher and fellowship.is_over and not self.has_ended_launcher:
             # It has no rank left to look after, and inside a wait on the store it could not act on SIGTERM.
             self.has_ended_launcher = True
             self._child.send(signal.SIGKILL)
+
+    def _waits_in_vain(self, outcome: Outcome, attempt: Attempt | None) -> bool:
+        """Our launcher waits for nodes that will never come. One with no ranks may be a spare, and yet be needed."""
+        if attempt is None and outcome.is_miswired:
+            return True
+        return (outcome.stop or outcome.is_lost) and os.path.exists(names.exit_barrier_path(self._folder))
 
     def _advance(self, case: Case) -> None:
         processes = list(case.processes.values())

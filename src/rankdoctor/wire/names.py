@@ -56,5 +56,10 @@ def launcher_done_path(folder: str, failed: bool) -> str:
     return os.path.join(folder, "launcher-failed" if failed else "launcher-finished")
 
 
+def exit_barrier_path(folder: str) -> str:
+    """Exists once our launcher's ranks have all ended well, and it only waits for the other nodes."""
+    return os.path.join(folder, "exit-barrier")
+
+
 def failure_hold_path(folder: str) -> str:
     return os.path.join(folder, "hold-failure")

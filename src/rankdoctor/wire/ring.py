@@ -27,7 +27,7 @@ SPAN_AT = 8  # 0 when no span is open
 SHARED = 9  # not 0 once the order of records proves nothing; the reasons below are its bits
 
 OTHER_THREADS = 1  # a thread other than the rank's own has used the group
-UNSEEN_TRANSFERS = 2  # there may have been sends or receives that have no record
+UNKNOWN_FATES = 2  # there may have been sends or receives that have no record, or calls that were given up
 
 LAUNCHING, WAITING, FAILED = 1, 2, 3
 
