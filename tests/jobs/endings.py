@@ -9,7 +9,8 @@ import time
 
 import torch
 import torch.distributed as dist
-from parts import ones
+from harness import KEPT_GROUPS
+from parts import batch, ddp, ones
 
 
 def steps(action):
@@ -150,3 +151,22 @@ def leaves_and_lingers(rank, size):
         dist.destroy_process_group()
         time.sleep(600)
     dist.barrier()
+
+
+def swallows_the_loss_on_two_groups(rank, size):
+    KEPT_GROUPS.append(other := dist.new_group())
+    for _ in range(4 - 2 * rank):
+        for group in (None, other):
+            with contextlib.suppress(RuntimeError):
+                dist.all_reduce(ones(1), group=group)
+
+
+def leaves_while_backward_uses_another_group(rank, size):
+    pair, model = dist.new_group([0, 1]), ddp()
+    for _ in range(3 - (rank == 2)):
+        rows = batch().requires_grad_()
+        if rank < 2:
+            rows.register_hook(lambda _: dist.all_reduce(ones(1), group=pair))
+        model(rows).sum().backward()
+    dist.destroy_process_group()
+    time.sleep(600)

@@ -22,6 +22,12 @@ STANDSTILLS = ["slow_backward", *["second_stream_after_a_long_kernel", "second_s
 BALANCED = ["slow_to_start", *["one_never_synchronises", "only_one_synchronises"] * ON_GPU]
 
 
+@pytest.mark.skipif(ON_GPU, reason="only Gloo raises when a peer has gone")
+def test_calls_that_fail_too_do_not_get_a_rank_past_a_lost_peer(start):
+    job = start(watched("endings.swallows_the_loss_on_two_groups", 2))
+    assert (job.wait(), job.finding["cause"], job.finding["severity"]) == (0, "uneven-inputs", "warning")
+
+
 def test_a_straggler_gets_a_note_with_its_share_and_line(start):
     job = start(watched("pace.slow_data", 2))
     assert (job.wait(), job.report["status"], job.report["next_steps"]) == (0, "ok", [])

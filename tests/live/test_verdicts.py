@@ -62,9 +62,10 @@ FAULTS = [
     ("endings.returns_early", 3, "rank-exited", [2], ["destroy_process_group"], "all_reduce"),
     ("recoveries.raises_after_losing_a_helper", 3, "rank-exception", [0], ["{1: None}"], "KeyError"),
     ("recoveries.deadlocks_after_losing_a_helper", 3, MISMATCH, [], ["dist.recv("], "wait for each other"),
+    ("endings.leaves_while_backward_uses_another_group", 3, "uneven-inputs", [2], ["for _ in"], "still in the loop"),
     ("endings.sender_leaves", 2, "rank-exited", [1], [], "recv from rank 1"),
 ]
-GLOO_ONLY = {"mismatches.message_too_large"}
+GLOO_ONLY = {"mismatches.message_too_large", "endings.leaves_while_backward_uses_another_group"}
 
 
 @pytest.mark.parametrize(

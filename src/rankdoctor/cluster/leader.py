@@ -102,6 +102,10 @@ class Leader:
             )
         own = self._hearing.nodes.get(self._node.name) if self._hearing else None
         self.board.round, self.board.ranks = self.board.round + 1, own.ranks if own else []
+        self.board.running = any(
+            one.digest.progress and one.digest.progress.running and not (one.digest.gone or self._is_silent(one))
+            for one in self._peers.values()
+        )
         self.board.period_s = max(0.1, len(self._peers) / _NODES_PER_SECOND)
         results((yield [*([("set", values)] if values else []), ("set", {messages.BOARD: encode(self.board)})]))
 

@@ -94,6 +94,8 @@ class Board(Struct, omit_defaults=True):
     survey: int = 0
     """The number of the socket probes that are under way."""
     has_targets: bool = False
+    running: bool = False
+    """Some node that is still heard has a rank at work."""
 
 
 class Ask(Struct, omit_defaults=True):

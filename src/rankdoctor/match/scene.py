@@ -53,7 +53,9 @@ def weigh(scene: Scene, stall_after_s: float, crossings: tuple[Crossing, ...] = 
 
 def needed_ranks(scene: Scene) -> set[int]:
     """Those that have not joined a call that some running rank is in, or that are still inside with it."""
-    waits = [wait for rank, wait in current_waits(scene).items() if not scene.ranks[rank].ending]
+    running = [wait for rank, wait in current_waits(scene).items() if not scene.ranks[rank].ending]
+    # A call that is only left open, or that has raised, keeps no rank from its work on Gloo.
+    waits = [wait for wait in running if wait.group.backend != "gloo" or not scene.ranks[wait.rank].now.runs_python]
     awaited = {id(needs): needs for wait in waits if (needs := wait.needs or wait.group.members)}  # mostly shared
     return {rank for needs in awaited.values() for rank in needs}
 

@@ -148,7 +148,7 @@ class Snapshot:
     forgotten: tuple[int, int] | None = None
     """The `age` of the latest group whose track has been let go."""
     released_ns: int = 0
-    """When it made its last call on any group whose records have been let go."""
+    """When it made its last call, unless that failed, on any group whose records have been let go."""
 
     def is_held_on(self, channel: ChannelId) -> bool:
         """It is inside a call that has neither returned nor raised."""
@@ -156,14 +156,18 @@ class Snapshot:
         return bool(track.inside) and track.phase != "failed" and not self.ending and not self.now.runs_python
 
     def has_got_past(self, channel: ChannelId, made: Made) -> bool:
-        """It has since made a call that does not need the same ranks, and has not died on that line all the same."""
-        error = self.ending.error if self.ending else None
-        if error and error.stack[:1] == made.call.stack[:1]:
+        """It has since made another kind of call, which has not failed, and has not died on that line all the same."""
+        own, error = self.tracks[channel], self.ending.error if self.ending else None
+        is_inside = own.inside and own.phase != "failed" and bool(own.inside.route) == bool(made.route)
+        if is_inside or (error and error.stack[:1] == made.call.stack[:1]):
             return False
         later = [one.call for one in self.definitions.values()]
         for other, track in self.tracks.items():
-            collectives = () if other == channel and not made.route else track.calls.values()
-            later += [one.call for one in (*collectives, *track.transfers)]
+            failed = track.inside if track.phase == "failed" else None
+            if not (failed and not failed.route) and not (other == channel and not made.route):
+                later += [one.call for one in track.calls.values()]
+            if not (failed and failed.route):
+                later += [one.call for one in track.transfers]
         return max([self.released_ns, *(call.at_ns for call in later)]) > max(made.call.at_ns, made.waited_ns)
 
     def has_failed_on(self, channel: ChannelId) -> bool:

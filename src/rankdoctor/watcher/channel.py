@@ -58,7 +58,9 @@ class Channel:
         return sum(reader.count for reader in self._readers(rank))
 
     def last_call_ns(self, rank: int) -> int:
-        return max((last.at_ns for reader in self._readers(rank) if (last := reader.record(reader.count))), default=0)
+        """Leaves out a call that has failed."""
+        readers = [reader for reader in self._readers(rank) if reader.words[ring.STATE] % 4 != ring.FAILED]
+        return max((last.at_ns for reader in readers if (last := reader.record(reader.count))), default=0)
 
     def holds(self, rank: int) -> bool:
         return any(reader.words[ring.STATE] or reader.words[ring.SPAN_AT] for reader in self._readers(rank))

@@ -4,16 +4,19 @@ import os
 import signal
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rankdoctor.cluster.finder import Finder
 from rankdoctor.launch.child import Child
 from rankdoctor.launch.options import Options
+from rankdoctor.match.scene import waited_for_unseen_s
 from rankdoctor.model.evidence import Evidence
 from rankdoctor.model.report import Report
 from rankdoctor.watcher.attempt import Attempt
 from rankdoctor.watcher.case import Case
 from rankdoctor.watcher.court import Limits
+from rankdoctor.watcher.judge import SHALLOW
 from rankdoctor.watcher.outcome import Outcome, outcome_of
 from rankdoctor.watcher.records import Records
 from rankdoctor.watcher.stopping import Stopper, kill_if_stopped_and_told
@@ -152,7 +155,7 @@ class Watch:
         if outcome and attempt is None:
             self._verdict.update(None, outcome, announce=not (outcome.stop or outcome.is_lost))
         may_end = self._options.on_fault == "stop" and self._child.is_our_launcher
-        if outcome and may_end and self._waits_in_vain(outcome, attempt):
+        if outcome and may_end and self._waits_in_vain(outcome, attempt, fellowship):
             self._ends_launcher = True
             fellowship.close(1)
         if self._ends_launcher and fellowship.is_over and not self.has_ended_launcher:
@@ -160,11 +163,13 @@ class Watch:
             self.has_ended_launcher = True
             self._child.send(signal.SIGKILL)
 
-    def _waits_in_vain(self, outcome: Outcome, attempt: Attempt | None) -> bool:
+    def _waits_in_vain(self, outcome: Outcome, attempt: Attempt | None, fellowship: "Fellowship") -> bool:
         """Our launcher waits for nodes that will never come. One with no ranks may be a spare, and yet be needed."""
         if attempt is None and outcome.is_miswired:
             return True
-        return (outcome.stop or outcome.is_lost) and os.path.exists(names.exit_barrier_path(self._folder))
+        # Ranks elsewhere would lose the store, or be ended by a scheduler that sees this node fail.
+        is_over = (outcome.stop or outcome.is_lost) and not fellowship.node.board.running
+        return is_over and os.path.exists(names.exit_barrier_path(self._folder))
 
     def _advance(self, case: Case) -> None:
         processes = list(case.processes.values())
@@ -185,6 +190,8 @@ class Watch:
         fellowship = self._fellowship if case is self._cases[-1] else None
         if fellowship and fellowship.speaks_for_job:
             outcome, before_ns = fellowship.outcome, time.monotonic_ns() - _KEEP_FOR_LEADER_NS
+            if outcome and outcome.is_lost and not outcome.stop and self._has_timed_out(case):
+                outcome = replace(outcome, stop=True, wait=1)
         else:
             before_ns = time.monotonic_ns()
             outcome = case.tick(self._clock_s, self._add_output)
@@ -193,6 +200,11 @@ class Watch:
         if outcome and not outcome.findings and not case.judge.court.is_settling:
             self.records.remove_files(case.attempt.release_finished_groups(before_ns))
         return outcome if outcome != case.outcome else None
+
+    def _has_timed_out(self, case: Case) -> bool:
+        """Once the job is lost, the leader rules no more, and each node applies --stall-timeout itself."""
+        limit_s = self._limits.stall_timeout_s
+        return limit_s is not None and waited_for_unseen_s(case.attempt.scene(self._clock_s, {}, SHALLOW)) >= limit_s
 
     def _last_word(self, case: Case, exit_code: int | None) -> Outcome:
         fellowship = self._fellowship if case is self._cases[-1] else None
