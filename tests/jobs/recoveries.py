@@ -67,7 +67,7 @@ def starts_afresh(rank, size, address):
 
 @joining_by_itself
 def aborts_and_starts_afresh(rank, size, address):
-    """On NCCL, where rank 0's stream waits for a call that rank 1 never makes."""
+    """On NCCL, which buffers a small broadcast that rank 1 never joins."""
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     for number in _rounds(rank, size, address, "nccl"):
         dist.all_reduce(value := torch.ones(1, device="cuda"))
@@ -76,7 +76,7 @@ def aborts_and_starts_afresh(rank, size, address):
             dist.destroy_process_group()
             continue
         if rank == 0:
-            dist.all_reduce(value)
+            dist.broadcast(value, 0)
         time.sleep(1 if rank else 4)
         dist.distributed_c10d._abort_process_group()
     if rank == 0:

@@ -88,6 +88,7 @@ def a_request_breaks_the_cycle(rank, size, address):
         rpc.rpc_sync("rank1", _push)
     dist.barrier()
     rpc.shutdown()
+    dist.barrier()  # rank 0 hosts the store, which the others use until they have shut down
 
 
 def keeps_builtins_in_a_class(rank, size):

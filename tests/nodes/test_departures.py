@@ -51,7 +51,10 @@ def test_a_rank_that_waits_for_a_preempted_node_is_stopped_by_the_timeout(hosts,
     assert hosts.codes == [1, 1] and "stopping the job: on host1, the job was ended" in hosts.log(0), hosts.logs
 
 
-@pytest.mark.skipif(version("torch").startswith("2.4."), reason="there a signal to one node closes the rendezvous")
+@pytest.mark.skipif(
+    version("torch").startswith(("2.4.", "2.5.", "2.6.", "2.7.")),
+    reason="before torch 2.8, a signal to one node closes the rendezvous",
+)
 def test_a_preempted_node_is_replaced(hosts, tmp_path):
     """The surviving rank's handler exits with 0 when its own launcher restarts it, which is not the job's end."""
     (tmp_path / "train.py").write_text(ELASTIC)
